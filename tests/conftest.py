@@ -58,6 +58,35 @@ def real_speech():
 
 
 @pytest.fixture(scope="session")
+def whisper_tiny():
+    from whisper_train.codecs.extractor import Unavailable, load_pretrained
+
+    try:
+        load_pretrained("WhisperModel", "openai/whisper-tiny")
+    except Unavailable as error:
+        pytest.skip(error.problem)
+    return "openai/whisper-tiny"
+
+
+@pytest.fixture(scope="session")
+def small_whisper(whisper_tiny, tmp_path_factory):
+    """A folder with a Whisper of random weights, one narrow layer each way, and the real tokens."""
+    import torch
+    import transformers as hf
+
+    folder, config = tmp_path_factory.mktemp("whisper"), hf.WhisperConfig.from_pretrained(whisper_tiny)
+    for side in ("encoder", "decoder"):
+        config.update({"d_model": 64, f"{side}_layers": 1, f"{side}_attention_heads": 1, f"{side}_ffn_dim": 64})
+    torch.manual_seed(0)
+    model = hf.WhisperForConditionalGeneration(config)
+    model.generation_config = hf.GenerationConfig.from_pretrained(whisper_tiny, alignment_heads=[[0, 0]])
+    model.save_pretrained(folder)
+    hf.WhisperTokenizer.from_pretrained(whisper_tiny).save_pretrained(folder)
+    hf.WhisperFeatureExtractor().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def _s3_server():
     from helpers import free_port
     from moto.server import ThreadedMotoServer

@@ -4,14 +4,17 @@ import io
 import json
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -43,18 +46,44 @@ class Done:
         return self.out + self.err
 
 
-def run(*words, code=0, env=None, program=PROGRAM, **options):
-    """Run a command line to its end, and hold it to the rules for every command."""
-    process = subprocess.run(
-        [*program, *map(str, words)],
-        capture_output=True,
-        text=True,
-        timeout=300,
-        env=os.environ | (env or {}),
-        stdin=subprocess.DEVNULL,
-        **options,
+@cache
+def _launcher():
+    return subprocess.Popen(
+        [sys.executable, ROOT / "tests/launcher.py"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT
     )
-    done = Done(process.returncode, process.stdout, process.stderr)
+
+
+def _launched(words):
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+        request = {
+            "words": words,
+            "folder": os.getcwd(),
+            "environment": dict(os.environ),
+            "out": out.name,
+            "err": err.name,
+        }
+        print(json.dumps(request), file=_launcher().stdin, flush=True)
+        return Done(int(_launcher().stdout.readline()), out.read(), err.read())
+
+
+def run(*words, code=0, env=None, program=PROGRAM, **options):
+    """Run a command line to its end, and hold it to the rules for every command.
+
+    With an `env`, it starts from nothing.
+    """
+    if env is None and program is PROGRAM and not options and sys.platform == "linux":
+        done = _launched(list(map(str, words)))
+    else:
+        options |= {} if "input" in options else {"stdin": subprocess.DEVNULL}
+        process = subprocess.run(
+            [*program, *map(str, words)],
+            capture_output=True,
+            text=True,
+            timeout=300,
+            env=os.environ | (env or {}),
+            **options,
+        )
+        done = Done(process.returncode, process.stdout, process.stderr)
     assert done.code == code, done.text
     assert "Traceback" not in done.text or "--debug" in words, done.text
     assert "Warning:" not in done.text or "--debug" in words, done.text
@@ -161,6 +190,24 @@ def write_tar(path, members, format=tarfile.PAX_FORMAT):
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
     return path
+
+
+def demo_corpus(folder, first=0, count=8, step=40):
+    """Some of the demo's clips, of all three voices."""
+    header, *rows = (ROOT / "whisper_train/demo/metadata.csv").read_text().splitlines()
+    rows = rows[first::step][:count]
+    for name in (row.partition(",")[0] for row in rows):
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / "whisper_train/demo" / name, Path(folder, name))
+    Path(folder, "metadata.csv").write_text("\n".join([header, *rows]) + "\n")
+    return Path(folder)
+
+
+def train(task, data, *flags, name=None, steps=2, **options):
+    """A short run in the folder `name`, which is by default the task's."""
+    name = name or task.split()[0]
+    own = ["--max-steps", steps, "--batch-size", 4, "--workers", 0, "--wandb", "disabled", "--checkpoint-dir", "."]
+    return run("--task", task, "--input-dir", data, "--run-name", name, *own, *flags, **options)
 
 
 def tokens(number):

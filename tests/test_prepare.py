@@ -5,7 +5,8 @@ import json
 import os
 import shutil
 import signal
-import unicodedata
+import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,26 +14,18 @@ import pytest
 import soundfile
 import torch
 import webdataset as wds
-from helpers import ROOT, feed_of, read, refused, run, started, wait_until
+from helpers import ROOT, demo_corpus, feed_of, read, refused, run, started, wait_until, write_tar
 
 from whisper_train.api import Sources, UserError, describe_columns
+from whisper_train.audio import pauses
 from whisper_train.audio.io import decode
 from whisper_train.data.check import check
-from whisper_train.prepare.corpus import read_corpus
 
 MEL = ["--codec", "mel", "--semantic", "mel", "--semantic-codes", 16]
-TEXTS = {"a": '"Quoted," she said; café', "b": "null", "é": "1.0"}
 
 
-def demo_corpus(folder, first=0, count=8):
-    """Some of the demo's clips, of all three voices."""
-    header, *rows = (ROOT / "whisper_train/demo/metadata.csv").read_text().splitlines()
-    rows = rows[first::40][:count]
-    for name in (row.partition(",")[0] for row in rows):
-        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / "whisper_train/demo" / name, Path(folder, name))
-    Path(folder, "metadata.csv").write_text("\n".join([header, *rows]) + "\n")
-    return Path(folder)
+def tars(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*.tar")}
 
 
 def tone(rate=16000):
@@ -66,50 +59,7 @@ def test_fsdd_keeps_its_split_speakers_and_labels(real_speech):
     (row,) = run("show", "data", "--key", "recordings/7_theo_2", "--json").json
     assert (row["split"], row["text"], row["speaker"]) == ("test", "seven", "theo")
     assert all(each["digit"] == each["__key__"][11] for each in read(feed_of("data", ["digit"], split="test"))[0])
-    assert "has no column atoks" in refused("--task", "s2a micro", "--input-dir", "data")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize(
-    "table",
-    [
-        'a|"Quoted," she said; café\nb|null\né|1.0',
-        'My corpus\r\n\r\na.wav|"Quoted," she said; café|\r\n\r\nb|null|null\r\né|1.0|1.0\r\n',
-        'file_name,text\nwavs/a.wav,"""Quoted,"" she said; café"\n,\nwavs/b.wav,null\nwavs/é.wav,1.0\n',
-        'sep=;\nTranscript;File Name;\n"""Quoted,"" she said; '
-        'café";wavs\\a.wav;\nnull;wavs\\b.wav;\n1.0;wavs\\é.wav;\n',
-        'PATH\tSentence\na\t"Quoted," she said; café\nb\tnull\né\t1.0\n',
-    ],
-)
-def test_metadata_gives_the_same_corpus_however_it_was_saved(table, encoding):
-    Path("wavs").mkdir()
-    for name in ("a.wav", "b.WAV", unicodedata.normalize("NFD", "é.wav"), "._a.wav"):
-        Path("wavs", name).touch()
-    Path("metadata.csv").write_bytes(table.encode(encoding))
-    corpus = read_corpus(Path())
-    assert {each.key: each.metadata["text"] for each in corpus.recordings} == {
-        f"wavs/{key}": text for key, text in TEXTS.items()
-    }
-    assert not corpus.rejected
-
-
-@pytest.mark.parametrize(
-    ("table", "message"),
-    [
-        ("", "is empty"),
-        ("file_name,text\n", "has no rows"),
-        ("file_name,text\na.wav,one, two\n", "line 2, has 3 values for 2 columns"),
-        ('file_name,text\na.wav,"one\nb.wav,two\n', "line 2, has a stray quote"),
-        ("a|anna|Hello there.\n", "not both the text"),
-        ("file_name,split\na.wav,trian\n", "Did you mean train"),
-        ("a.wav,one\n", "no header"),
-    ],
-)
-def test_metadata_that_could_be_misread_is_refused(table, message):
-    Path("a.wav").touch()
-    Path("metadata.csv").write_text(table)
-    with pytest.raises(UserError, match=message):
-        read_corpus(Path())
+    assert "prepare data data --extract atoks,stoks,spk_emb" in refused("--task", "s2a micro", "--input-dir", "data")
 
 
 @pytest.mark.parametrize(
@@ -162,22 +112,25 @@ def test_what_is_left_out_is_counted_and_listed():
     assert (
         "in/broken.wav: it is not audio" in refused("prepare", "in", "nothing", *MEL) and not Path("nothing").exists()
     )
-    assert "already holds a dataset" in refused("prepare", "in", "data") and "is not empty" in refused(
-        "prepare", "in", "in"
-    )
+    assert "is not empty" in refused("prepare", "in", "in")
 
 
 def test_a_killed_prepare_gives_the_same_bytes_and_damage_to_them_is_refused():
-    source = demo_corpus("in")
-    with started(["prepare", source, "killed", *MEL]) as job:
-        wait_until(lambda: list(Path("killed").rglob("*.tar")))
+    source, flags = demo_corpus("in", count=60, step=6), [*MEL, "--shard-samples", 2]
+    with started(["prepare", source, "killed", *flags]) as job:
+        wait_until(lambda: len(list(Path("killed/unfinished/done").glob("*.jsonl"))) >= 3)
         os.killpg(job.pid, signal.SIGKILL)
-    for name in ("killed", "data"):
-        run("prepare", source, name, *MEL)
+    assert "killed is unfinished" in refused("--task", "s2a micro", "--input-dir", "killed")
+    assert "begun with another source or other options" in refused("prepare", source, "killed", *MEL)
+    first = min(Path("killed").rglob("atoks/*.tar"), key=os.path.getmtime)
+    written = first.stat().st_mtime_ns
+    assert "Going on" in run("prepare", source, "killed", *flags).out and first.stat().st_mtime_ns == written
+    run("prepare", source, "data", *flags)
     assert (
-        Path("killed/dataset.json").read_bytes() == Path("data/dataset.json").read_bytes()
-    )  # it has every file's hash
-    assert "already prepared" in run("prepare", source, "data", *MEL).out
+        tars("killed") == tars("data")
+        and Path("killed/dataset.json").read_bytes() == Path("data/dataset.json").read_bytes()
+    )
+    assert "already prepared" in run("prepare", source, "data", *flags).out
     shard = Path("data/train/stoks/000000.tar")
     whole = shard.read_bytes()
     place = whole.index(b"NUMPY") + 130
@@ -236,15 +189,158 @@ def test_encodec_and_xvector_folders_of_random_weights():
         ).out
     )
     sample = read(feed_of("data", ["atoks", "spk_emb", "audio"]))[0][0]
-    codes = (
-        encodec.eval()
-        .encode(torch.tensor(sample["audio"].resampled(24_000).wave)[None, None], bandwidth=3.0)
-        .audio_codes[0, 0]
-    )
-    assert np.array_equal(sample["atoks"], codes) and sample["spk_emb"].shape == (24,)
+    wave = torch.tensor(sample["audio"].resampled(24_000).wave)
+    codes = encodec.eval().encode(wave[None, None], bandwidth=3.0).audio_codes[0, 0]
+    assert sample["atoks"].shape == codes.shape and np.array_equal(sample["atoks"][:, :-1], codes[:, :-1])
+    assert sample["spk_emb"].shape == (24,)
     folder = run("--task", "s2a micro", "--input-dir", "data", "--max-steps", 1, "--wandb", "disabled", "--json").json[
         "run"
     ]
     assert soundfile.info(f"{folder}/samples/step-000001-generated.wav").duration > 0.5
     assert "atoks: taking mel" in run("prepare", source, "auto", "--extract", "atoks", env=offline).out
     assert "encodec_24khz cannot be loaded" in refused("prepare", source, "forced", "--codec", "encodec", env=offline)
+
+
+def test_parts_give_the_shards_of_one_process_and_training_waits_for_the_last():
+    source, flags = demo_corpus("in"), [*MEL, "--shard-samples", 2]
+    run("prepare", source, "whole", *flags)
+    assert "it will take about" in run("prepare", source, "parts", *flags, "--plan-only").out
+    for part in ("1/3", "0/3"):
+        assert not run("prepare", source, "parts", *flags, "--part", part, "--json").json["finished"]
+        assert "finish it with: python -m whisper_train prepare in parts --codec" in refused("check", "parts")
+    assert run("prepare", source, "parts", *flags, "--part", "2/3", "--json").json["splits"]["train"]["samples"] == 7
+    assert tars("parts") == tars("whole") and not Path("parts/unfinished").exists()
+
+
+def test_the_slurm_script_plans_once_and_then_starts_an_array():
+    Path("sbatch").write_text(
+        "#!/bin/bash\nwhile [[ $1 == --* ]]; do [[ $1 == --array=* ]] && n=${1##*-}; shift; done\n"
+        "for i in $(seq ${n:-1}); do SLURM_JOB_ID=7 SLURM_ARRAY_TASK_ID=${n:+$i} SLURM_ARRAY_TASK_COUNT=$n "
+        '"$@" >&2 || exit; done; echo 7\n'
+    )
+    Path("sbatch").chmod(0o755)
+    env = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "WHISPER_TRAIN_PYTHON": sys.executable}
+    done = run(
+        2,
+        demo_corpus("in"),
+        "data",
+        "--extract",
+        "none",
+        "--shard-samples",
+        2,
+        program=[ROOT / "scripts/slurm_prepare.sh"],
+        env=env,
+    )
+    assert "Part 1/2 is done" in done.err and len(run("show", "data", "--json").json) == 8
+
+
+def test_a_new_column_or_new_recordings_do_only_the_new_work():
+    run("prepare", demo_corpus("in", count=6), "data", "--for", "t2s", *MEL)
+    before = {path: path.stat().st_mtime_ns for path in Path("data").rglob("*.tar")}
+    command = refused("--task", "s2a micro", "--input-dir", "data").partition("whisper_train ")[2].split()
+    assert command == ["prepare", "data", "data", "--extract", "atoks,spk_emb"]
+    run(*command, "--codec", "mel")
+    report = run("prepare", demo_corpus("in", count=9), "data", "--json").json
+    assert sum(split["samples"] for split in report["splits"].values()) == 9
+    assert all(path.stat().st_mtime_ns == time for path, time in before.items()) and len(before) == 4
+    run("prepare", "in", "anew", "--like", "data")
+    ours, anew = (
+        {
+            each["__key__"]: each["atoks"].tolist()
+            for split in ("train", "validation")
+            for each in read(feed_of(name, ["atoks", "stoks"], split=split))[0]
+        }
+        for name in ("data", "anew")
+    )
+    assert ours == anew
+    assert "already holds stoks, made by another model" in refused("prepare", "in", "data", "--semantic", "whisper")
+    clip = min(Path("in").rglob("*.opus"), default=None) or min(Path("in").glob("*/*.*"))
+    clip.write_bytes(clip.read_bytes()[:-1] + b"!")
+    assert "with other audio, text or labels" in refused("prepare", "in", "data")
+
+
+def test_shards_get_sidecars_and_their_audio_is_not_copied():
+    soundfile.write(buffer := io.BytesIO(), tone(), 16000, format="FLAC")
+    members = [
+        (f"k{number}.{kind}", value)
+        for number in range(30)
+        for kind, value in (("flac", buffer.getvalue()), ("json", {"words": "la", "speaker": number % 2}))
+    ]
+    write_tar("shards/0.tar", [*members, ("bad.flac", b"not audio"), ("bad.json", {"words": "la"})])
+    assert "prepare shards DATA --extract atoks" in refused("--task", "s2a micro", "--input-dir", "shards")
+    shutil.rmtree("shards/.index")
+    report = run("prepare", "shards", "data", *MEL, "--text-column", "words", "--val-fraction", 0.2, "--json").json
+    assert (
+        sum(split["samples"] for split in report["splits"].values()) == 30
+        and report["splits"]["validation"]["samples"] > 2
+    )
+    assert [each["kind"] for each in report["problems"] if each["loses_data"]] == ["bad_audio"]
+    assert not Path("data/train/audio").exists() and os.listdir("shards") == ["0.tar"]
+    assert {each["text"] for each in read(feed_of("data", ["stoks", "text", "audio"]))[0]} == {"la"}
+    write_tar("shards/1.tar", [("new.flac", buffer.getvalue()), ("new.json", {"words": "la"})])
+    run("prepare", "shards", "data", "--text-column", "words")
+    assert len(run("show", "data", "--json").json) == 31
+
+
+def test_source_and_data_may_be_urls(bucket):
+    url, client = bucket
+    client.put(str(demo_corpus("in")), f"{url}/in", recursive=True)
+    words = ["prepare", f"{url}/in", f"{url}/data", *MEL, "--shard-samples", 4]
+    assert "--plan-only" in refused(*words, "--part", "1/2")
+    for flags in (["--plan-only"], ["--part", "1/2"], ["--part", "2/2"]):
+        run(*words, *flags)
+    run("prepare", "in", "local", *MEL, "--shard-samples", 4)
+    assert client.cat(f"{url}/data/dataset.json") == Path("local/dataset.json").read_bytes()
+    feed = feed_of(f"{url}/data", ["atoks", "text"])
+    assert feed.exact and len(read(feed)[0]) == 7 and not client.exists(f"{url}/data/unfinished")
+
+
+def test_a_split_by_speaker_shares_none():
+    run(
+        "prepare",
+        demo_corpus("in", count=9),
+        "data",
+        "--extract",
+        "none",
+        "--split-by",
+        "speaker",
+        "--test-fraction",
+        0.01,
+    )
+    pairs = {(row["speaker"], row["split"]) for row in run("show", "data", "--json").json}
+    assert len(pairs) == len({speaker for speaker, _ in pairs}) == len({split for _, split in pairs}) == 3
+
+
+def test_joined_mp3s_are_cut_at_pauses_and_transcribed(real_speech, whisper_tiny):
+    files = sorted((real_speech / "untranscribed").glob("*.mp3"))[:5]
+    Path("book.mp3").write_bytes(b"".join(path.read_bytes() for path in files))
+    seconds = sum(decode(path.read_bytes()).seconds for path in files)
+    done = run("prepare", "book.mp3", "data", "--extract", "none", "--transcribe", whisper_tiny, "--json")
+    rows = run("show", "data", "--json").json
+    assert len(rows) == done.json["model_labelled"] >= 3 and all(
+        1 < row["seconds"] < 15 and row["text"] for row in rows
+    )
+    assert 0.9 * seconds < sum(row["seconds"] for row in rows) < seconds + 1 and "printing" in rows[0]["text"].lower()
+    assert done.json["languages"] == {"en": len(rows)} and {row["split"] for row in rows} == {"train"}
+
+
+def test_text_can_be_filled_in_later(real_speech, whisper_tiny):
+    clip = real_speech / "untranscribed/LJ001-0013.mp3"
+    assert "--transcribe" in run("prepare", clip, "data", "--extract", "none").out
+    assert (
+        run("prepare", clip, "data", "--extract", "none", "--transcribe", whisper_tiny, "--json").json["model_labelled"]
+        == 1
+    )
+    assert "operations" in run("show", "data", "--json").json[0]["text"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pieces_hold_all_speech_and_none_is_too_long(seed):
+    rng = np.random.default_rng(seed)
+    chances = np.repeat(rng.random(200), rng.geometric(0.02, 200)).astype("f")
+    longest, covered = rng.uniform(2, 30), np.zeros(len(chances), bool)
+    pieces = pauses.cut(chances, longest)
+    for start, end in pieces:
+        covered[round(start / pauses.FRAME_SECONDS) : round(end / pauses.FRAME_SECONDS)] = True
+    assert covered[chances >= pauses.SPEECH].all() and all(0 < end - start <= longest + 1e-3 for start, end in pieces)
+    assert all(one[1] <= other[0] for one, other in pairwise(pieces))

@@ -19,10 +19,13 @@ LAYERS = [
     ["files"],
     ["site", "console", "parallel", "seeding", "settings"],
     ["remote"],
-    ["audio", "protocol"],
-    ["data", "nn", "optim", "codecs"],
+    ["audio", "protocol", "text"],
+    ["data", "nn", "optim"],
+    ["codecs"],
     ["runs"],
-    ["train", "tasks", "prepare", "api"],
+    ["train", "tasks", "prepare"],
+    ["pipelines"],
+    ["api"],
     ["cli"],
     ["__main__"],
 ]
@@ -50,7 +53,7 @@ def test_imports_go_down_only():
 
 
 def test_the_public_names_are_listed_in_the_manual():
-    names = ["Audio", "BadSample", "Shards", "Sources", "UserError", "describe_columns", "load_model"]
+    names = ["Audio", "BadSample", "Shards", "Sources", "Synthesizer", "UserError", "describe_columns", "load_model"]
     assert sorted(api.__all__) == names and all(f"`{name}" in (ROOT / "docs/tasks.md").read_text() for name in names)
 
 

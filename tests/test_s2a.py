@@ -16,7 +16,7 @@ from whisper_train.nn import delay
 from whisper_train.optim.groups import parameter_tags
 from whisper_train.tasks import s2a
 
-DATASET = SimpleNamespace(info={"semantic_codes": 512, "speaker_width": 192, "quantizers": 4})
+DATASET = SimpleNamespace(info={"semantic_codes": 512, "stoks_under": 512, "speaker_width": 192, "quantizers": 4})
 
 
 @pytest.fixture
@@ -77,7 +77,9 @@ def test_every_size_has_whisperspeechs_shapes_and_rates(peer, size, monkeypatch)
 
 
 def test_the_tunables_have_whisperspeechs_defaults(peer):
-    assert dataclasses.asdict(s2a.Tunables()).items() <= dataclasses.asdict(peer.Tunables()).items()
+    ours = dataclasses.asdict(s2a.Tunables())
+    assert (ours.pop("token_dropout"), ours.pop("speaker_dropout")) == (0, 0)
+    assert ours.items() <= dataclasses.asdict(peer.Tunables()).items()
 
 
 def test_cached_generation_equals_uncached():

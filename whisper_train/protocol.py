@@ -107,8 +107,15 @@ class Task:
         """Whether the loader is called once for each split."""
         return not hasattr(self.module, "load_datasets")
 
-    def load_datasets(self, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
-        """The training set and the validation set or sets."""
+    def load_datasets(
+        self, arguments: Mapping[str, Any], model_arguments: Mapping[str, Any], stored_info: Mapping[str, Any] | None
+    ) -> tuple[Any, Any]:
+        """The training set and the validation set or sets. The loader is given the last two if it asks for them."""
+        offered, accepted = (
+            {"model_arguments": model_arguments, "stored_info": stored_info},
+            inspect.signature(self.loader).parameters,
+        )
+        arguments = {**arguments, **{name: value for name, value in offered.items() if name in accepted}}
         if self.singular and "validation" not in inspect.signature(self.loader).parameters:
             raise UserError(
                 f"load_dataset of {self.name} has no `validation` argument.",

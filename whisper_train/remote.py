@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['T', 'ATTEMPTS', 'BLOCK_BYTES', 'is_pipe', 'is_remote', 'join', 'filesystem', 'retrying', 'stat', 'read_if_present',
-           'upload', 'copy', 'remove', 'download', 'list_files', 'open_stream']
+           'upload', 'copy', 'remove', 'remove_folder', 'download', 'list_files', 'open_stream']
 
 # %% ../nbs/remote.ipynb #9d52641d
 import io
@@ -105,6 +105,10 @@ def retrying(action: Callable[[], T], location: str) -> T:
                 ) from None
             time.sleep(site.load().retry_seconds * 2 ** (attempt - 1))
 
+# %% ../nbs/remote.ipynb #fdd777f2
+def _stamp(info: dict[str, Any]) -> tuple[int | None, str]:
+    return info.get("size"), str(info.get("ETag") or info.get("etag") or info.get("blob_id") or "")
+
 # %% ../nbs/remote.ipynb #b97b0da3
 def stat(location: str) -> tuple[int | None, str]:
     """The size of a file, where it is known, and a stamp that changes with it. Raises `FileNotFoundError`."""
@@ -114,8 +118,7 @@ def stat(location: str) -> tuple[int | None, str]:
         status = os.stat(location)
         return status.st_size, str(status.st_mtime_ns)
     system, path = filesystem(location)
-    info = retrying(lambda: system.info(path), location)
-    return info.get("size"), str(info.get("ETag") or info.get("etag") or info.get("blob_id") or "")
+    return _stamp(retrying(lambda: system.info(path), location))
 
 # %% ../nbs/remote.ipynb #951005d1
 def read_if_present(location: str) -> bytes | None:
@@ -151,6 +154,13 @@ def remove(location: str) -> None:
     with suppress(FileNotFoundError):
         retrying(lambda: system.rm_file(path), location)
 
+# %% ../nbs/remote.ipynb #2c8eca35
+def remove_folder(location: str) -> None:
+    """Delete a folder and all in it, if it is there."""
+    system, path = filesystem(location)
+    with suppress(FileNotFoundError):
+        retrying(lambda: system.rm(path, recursive=True), location)
+
 # %% ../nbs/remote.ipynb #f43bbea4
 def download(url: str, target: Path) -> None:
     """Copy `url` to a local file, all or nothing."""
@@ -158,14 +168,21 @@ def download(url: str, target: Path) -> None:
         shutil.copyfileobj(stream, file, BLOCK_BYTES)
 
 # %% ../nbs/remote.ipynb #9d5e003c
-def list_files(folder: str, depth: int | None = None) -> list[str]:
-    """The files under `folder`, sorted and relative to it. Linked folders are followed, and hidden ones left out."""
+def list_files(
+    folder: str, depth: int | None = None, stamps: dict[str, tuple[int | None, str]] | None = None
+) -> list[str]:
+    """The files under `folder`, sorted and relative to it. Linked folders are followed, and hidden ones left out.
+
+    A store's listing says what `stat` would, and that is put into `stamps`.
+    """
     names: list[str] = []
     if is_remote(folder):
         system, path = filesystem(folder)
         with suppress(FileNotFoundError):
-            found = retrying(lambda: system.find(path, maxdepth=depth), folder)
+            found = retrying(lambda: system.find(path, maxdepth=depth, detail=True), folder)
             names = [name.removeprefix(path.rstrip("/")).lstrip("/") for name in found]
+            if stamps is not None and not folder.startswith("http"):
+                stamps.update(zip(names, map(_stamp, found.values()), strict=True))
     else:
 
         def refuse(error: OSError) -> None:

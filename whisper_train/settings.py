@@ -69,6 +69,10 @@ class Settings:
         500, "optimiser steps between validations; there is also one at the end", least=1
     )
     limit_validation: float = _flag(1.0, "validate on this fixed fraction of each set", least=1e-9, most=1)
+    validate_first: bool = _flag(False, "also validate before the first step, as --load-from does")
+    score_samples: int = _flag(
+        256, "about how many of each validation set are decoded and scored, as for WER; 0 for none", least=0
+    )
     log_every_n_steps: int = _flag(10, "steps between lines of metrics.jsonl", least=1)
     checkpoint_dir: str = _flag("./checkpoints/", "holds the run folders; may be an s3:// or gs:// URL")
     run_name: str | None = _flag(None, "the run's folder; by default the task and a hash of the settings")
@@ -84,7 +88,9 @@ class Settings:
     keep_last: int = _flag(0, "how many of the latest checkpoints are kept as recent-STEP.ckpt", least=0)
     keep_every_n_steps: int | None = _flag(None, "keep step-STEP.ckpt for good at this interval", least=1)
     keep_from_step: int = _flag(0, "where --keep-every-n-steps starts counting", least=0)
-    load_from: str | None = _flag(None, "start from the weights of this run or checkpoint, at fine-tuning rates")
+    load_from: str | None = _flag(
+        None, "start from this run, checkpoint or WhisperSpeech .model file, at fine-tuning rates"
+    )
     load_ignore: tuple[str, ...] = _flag((), "prefixes of the weights that --load-from leaves out", FIXED)
     load_allow_mismatch: bool = _flag(False, "let --load-from take what fits from another task, shape or codec")
     freeze: tuple[str, ...] = _flag((), "prefixes of the parameters that are not trained", FIXED)

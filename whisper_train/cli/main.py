@@ -13,32 +13,22 @@ import logging
 import math
 import os
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from typing import Any, NoReturn
 
-from .commands import COMMANDS, PROGRAM, Result, train
+from .commands import COMMANDS, train
+from .parser import PROGRAM, Result
+from .quiet import quiet_libraries
 from ..errors import UserError, suggest
-
-# %% ../../nbs/cli/main.ipynb #b31d7636
-_LIBRARIES = r"(torch|lightning\w*|webdataset|wandb|transformers|huggingface_hub|fastcore|google|gcsfs)(\.|$)"
-
-# %% ../../nbs/cli/main.ipynb #5fbbfb2f
-def _quiet_libraries() -> None:
-    """Their tips and deprecations are not the user's business. A task's own warnings still show."""
-    warnings.filterwarnings("ignore", module=_LIBRARIES)
-    for name in ("huggingface_hub", "gcsfs", "s3fs", "asyncio", "torch.utils.flop_counter"):
-        logging.getLogger(name).disabled = True
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 # %% ../../nbs/cli/main.ipynb #95b47980
 def _finite(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_finite(each) for each in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 # %% ../../nbs/cli/main.ipynb #e75241a3
@@ -48,7 +38,7 @@ def main(words: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a transcript may not fit the terminal's encoding
     if not debug:
-        _quiet_libraries()
+        quiet_libraries()
     try:
         command: Callable[[Sequence[str]], Result] = train
         if words and not words[0].startswith("-"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EMPTY', 'Argument', 'arguments_of', 'Signature']
 
-# %% ../../nbs/cli/signature.ipynb #74fb0156
+# %% ../../nbs/cli/signature.ipynb #b81bca59
 import argparse
 import collections.abc
 import enum
@@ -13,7 +13,7 @@ import inspect
 import os
 import types
 import typing
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -152,8 +152,8 @@ class Signature:
         """Whether any argument has no default."""
         return any(each.default is EMPTY for each in self.arguments)
 
-    def typed(self, words: Sequence[str]) -> dict[str, Any]:
-        """The values that `words` give, by name."""
+    def typed(self, words: Sequence[str], optional: Collection[str] = ()) -> dict[str, Any]:
+        """The values that `words` give, by name. Those named in `optional` may be left out, default or not."""
         try:
             found = self.parser.read(words)
             bare, values = (
@@ -178,7 +178,7 @@ class Signature:
             for each in waiting:
                 if bare:
                     values[each.name], bare = (each.value(bare), []) if each.many else (each.value(bare[0]), bare[1:])
-                elif each.default is EMPTY:
+                elif each.default is EMPTY and each.name not in optional:
                     raise UserError(
                         f"{flag_of(each.name)} is missing.",
                         suggest("", map(str, get_args(each.kind))) if get_origin(each.kind) is Literal else each.help,
@@ -192,9 +192,12 @@ class Signature:
             raise UserError(f"in {self.label}: {error.problem}", error.remedy) from None
         return values
 
-    def parse(self, words: Sequence[str]) -> dict[str, Any]:
-        """Every argument of the function: as typed, or its default."""
-        typed, hints = self.typed(words), inspect.signature(self.function).parameters
+    def parse(self, words: Sequence[str], inherited: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Every argument of the function: as typed, or as `inherited`, or its default."""
+        typed, hints = (
+            {**(inherited or {}), **self.typed(words, inherited or ())},
+            inspect.signature(self.function).parameters,
+        )
         values = {each.name: typed.get(each.name, each.default) for each in self.arguments if not each.group}
         for group in dict.fromkeys(each.group for each in self.arguments if each.group):
             kind = _kind(typing.get_type_hints(self.function)[group], hints[group].default)

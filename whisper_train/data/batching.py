@@ -34,6 +34,7 @@ class Batching:
     size: int = 16
     seconds: float | None = None
     accumulate: int = 1
+    by_length: bool = True  # a budget of seconds always goes by length
 
     @property
     def capacities(self) -> Ints:
@@ -65,7 +66,7 @@ class Batching:
         """The samples of each step of a window, longest first, as positions in `seconds`."""
         classes = self.classes(seconds)
         noisy = (seconds + 1e-6) * rng.uniform(1 - LENGTH_NOISE, 1 + LENGTH_NOISE, len(seconds))
-        order = np.lexsort((-noisy, classes))
+        order = np.lexsort((-noisy, classes)) if self.by_length or self.seconds else rng.permutation(len(seconds))
         capacities = self.capacities[classes[order]]
         # By count, the one short step falls anywhere; at the end it would always give the shortest samples most weight.
         whole, spare = divmod(len(order), self.size * self.accumulate)

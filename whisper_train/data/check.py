@@ -36,11 +36,13 @@ class Report:
     speakers: Counter[str] = field(default_factory=Counter)
     languages: Counter[str] = field(default_factory=Counter)
     problems: list[Problem] = field(default_factory=list)
+    model_labelled: int = 0
 
     def add(self, split: str, facts: Facts) -> None:
         """Count a sample."""
         totals = self.splits[split]
         totals["samples"] += 1
+        self.model_labelled += bool(facts.text_source)
         totals["seconds"] += facts.seconds
         self.lengths[bisect_right(EDGES, facts.seconds)] += facts.seconds > 0
         self.speakers.update([facts.speaker] if facts.speaker else [])
@@ -64,6 +66,7 @@ class Report:
             "lengths": self.histogram,
             "speakers": dict(self.speakers),
             "languages": dict(self.languages),
+            "model_labelled": self.model_labelled,
             "problems": problems,
         }
 
@@ -77,6 +80,7 @@ class Report:
             if counts:
                 most = ", ".join(f"{name} ({count:,})" for name, count in counts.most_common(6))
                 lines.append(f"{title:<11} {len(counts):,}: {most}" + (", …" if len(counts) > 6 else ""))
+        lines += [f"{'text':<11} {self.model_labelled:,} model-labelled"] * bool(self.model_labelled)
         lines += [
             f"{name:>12} {count:>9,} {'#' * -(-40 * count // max(self.lengths))}"
             for name, count in self.histogram.items()
@@ -122,7 +126,7 @@ def _count_problems(name: str, split: Split, hashes: Any, faults: list[Problem])
     explained = any(problem.kind in ("missing_shard", "damaged_shard") for problem in faults)
     if (
         split.samples
-        and not split.selection.only_listed
+        and not (split.selection.only_listed or split.held_out)
         and len(hashes) + len(split.selection.listed) < split.samples
         and not explained
     ):
@@ -179,7 +183,7 @@ def store_indexes(sources: Sources, report: Report) -> int:
         tar
         for _, split in _splits(sources)
         for tar in split.tars
-        if "://" in tar.location and not remote.is_pipe(tar.location)
+        if "://" in tar.location and not remote.is_pipe(tar.location) and not tar.borrowed
     }
     paths = index.ensure([tar for tar in tars if tar.location not in faulty])
     for location, path in paths.items():

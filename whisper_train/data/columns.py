@@ -25,7 +25,7 @@ from ..errors import BadSample, UserError
 Sample = dict[str, Any]
 PICKLES = ("pth", "pt", "pickle", "pkl", "pyd")
 TEXT_FIELDS = ("text", "transcription", "transcript", "sentence")
-OPTIONAL = ("speaker", "language")  # `None` where a corpus does not say
+OPTIONAL = ("speaker", "language", "text_source")  # `None` where a corpus does not say
 
 # %% ../../nbs/data/columns.ipynb #7cce2d91
 def fields_of(column: str, fields: Iterable[str], text_field: str = "") -> list[str]:

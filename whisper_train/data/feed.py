@@ -55,11 +55,11 @@ class Step:
     error: UserError | None = None
 
     def add(self, arguments: Sequence[Any], keys: Sequence[str], seconds: Sequence[float] = ()) -> None:
-        """Append a batch of the samples `keys`."""
+        """Append a batch of the samples `keys`. One that is packed says what its `padded_seconds` are."""
         self.batches.append(Batch(arguments, len(keys)))
         self.keys += keys
         self.seconds += sum(seconds)
-        self.padded_seconds += max(seconds, default=0) * len(seconds)
+        self.padded_seconds += getattr(arguments, "padded_seconds", max(seconds, default=0) * len(seconds))
 
     def summary(self) -> "Step":
         """Everything but the tensors, to tell the other ranks."""

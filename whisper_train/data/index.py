@@ -42,6 +42,7 @@ class Tar:
     location: str
     size: int | None = None
     sha256: str | None = None
+    borrowed: bool = False  # it is someone's source, so nothing is written beside it
 
     def verify(self, size: int | None, sha256: str | None = None) -> None:
         """Refuse a file that is not the one in the manifest."""
@@ -149,9 +150,9 @@ def _places(location: str) -> Iterator[Path]:
     yield site.load().cache / "index" / f"{digest(location)[:32]}.idx"
 
 # %% ../../nbs/data/index.ipynb #64786fb7
-def _keep(location: str, data: bytes) -> Path:
-    *first, last = _places(location)
-    for path in first:
+def _keep(tar: Tar, data: bytes) -> Path:
+    *first, last = _places(tar.location)
+    for path in () if tar.borrowed else first:
         with suppress(Failure):
             if os.stat(path.parent.parent).st_mode & 0o200:  # root could write to a folder that is marked read-only
                 with atomic_write(path, durable=False) as file:
@@ -177,13 +178,13 @@ def find(tar: Tar) -> Path | None:
             data = remote.read_if_present(beside(tar.location)) or b""
             header = Index(data).header
             if size in (None, header["size"]) and tar.sha256 in (None, header["sha256"]):
-                return _keep(tar.location, data)
+                return _keep(tar, data)
     return None
 
 # %% ../../nbs/data/index.ipynb #2a33b7fe
 def rebuild(tar: Tar, visit: Callable[[Member], None] | None = None) -> Path:
     """Read `tar` and keep its index."""
-    return _keep(tar.location, build(tar, visit))
+    return _keep(tar, build(tar, visit))
 
 # %% ../../nbs/data/index.ipynb #9479fa3c
 def is_large(tars: Sequence[Tar]) -> bool:

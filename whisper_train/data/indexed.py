@@ -55,7 +55,7 @@ def _admit(table: Table, dataset: Shards) -> None:
         limited = table.split.selection.fraction < 1
         raise UserError(
             f"{where} has no samples.",
-            "Raise --limit-validation."
+            "Raise --limit-validation or --score-samples."
             if limited
             else "Use a larger dataset, or name a validation set with --validation in --input-dir.",
         )

@@ -37,6 +37,7 @@ class Facts:
     text: str | None = None
     speaker: str | None = None
     language: str | None = None
+    text_source: str | None = None
     sound: int | None = None  # a hash of the audio, or failing that of its tokens
     parts: set[tuple[str, str]] = field(default_factory=set)  # the folder and kind of each member
 
@@ -69,7 +70,7 @@ def _take(member: Member, facts: Facts, split: Split) -> list[tuple[str, str]]:
         if column == "atoks" and facts.sound is None:
             facts.sound = xxh3_64_intdigest(member.data)
     elif member.field == "json":
-        for name in ("text", "speaker", "language"):
+        for name in ("text", "speaker", "language", "text_source"):
             try:
                 setattr(facts, name, getattr(facts, name) or split.schema.reader(name, "json")(member.data))
             except BadSample:
@@ -102,7 +103,11 @@ def _sample_faults(facts: Facts) -> list[tuple[str, str]]:
 def _gaps(samples: Mapping[str, Facts], locations: Mapping[str, str]) -> list[Problem]:
     """Samples that lack a sidecar's members, or a member that at least half of the shard's samples have."""
     counts = Counter(part for facts in samples.values() for part in facts.parts if part[0] in locations)
-    expected = {part for part, count in counts.items() if 2 * count >= len(samples) or len(locations) > 1}
+    expected = {
+        part
+        for part, count in counts.items()
+        if 2 * count >= len(samples) or (len(locations) > 1 and part[0] != "audio")
+    }
     return [
         Problem("missing_member", f"{locations[folder]}: {key}", f"it has no {kind}")
         for key, facts in samples.items()

@@ -65,21 +65,28 @@ def training_feed(dataset: Any, batching: Batching, seed: int, loader: str = "au
             console.say(
                 f"{split.root} has no validation set, so {split.selection.low:.0%} of it is held out, by key hash."
             )
+    batching = replace(batching, by_length=dataset.by_length)
     return _loader_class(dataset.splits, loader)(dataset, dataset.splits, batching, seed)
 
 # %% ../../nbs/data/loaders.ipynb #79c6e2a8
-def validation_feeds(datasets: Any, batching: Batching, loader: str = "auto", fraction: float = 1.0) -> dict[str, Feed]:
-    """A feed for each validation set, by name. Each dataset of a `Shards` is a set of its own."""
+def validation_feeds(
+    datasets: Any, batching: Batching, loader: str = "auto", fraction: float | Mapping[str, float] = 1.0
+) -> dict[str, Feed]:
+    """A feed for `fraction` of each validation set, by name. Each dataset of a `Shards` is a set of its own."""
     batching = replace(batching, accumulate=1)
     feeds: dict[str, Feed] = {}
+
+    def part(label: str) -> float:
+        return fraction[label] if isinstance(fraction, Mapping) else fraction
+
     for name, dataset in (datasets if isinstance(datasets, Mapping) else {"": datasets}).items():
         if not isinstance(dataset, Shards):
-            feeds[name or "validation"] = _custom_feed(dataset, batching, 0, fraction)
+            feeds[name or "validation"] = _custom_feed(dataset, batching, 0, part(name or "validation"))
             continue
         alone = len(dataset.splits) == 1 and (name or not dataset.sources.validation)
         for split in dataset.splits:
-            split = replace(split, selection=replace(split.selection, fraction=fraction))
             label = (name or "validation") if alone else f"{name}/{split.name}".lstrip("/")
+            split = replace(split, selection=replace(split.selection, fraction=part(label)))
             feeds[label] = _loader_class([split], loader)(dataset, [split], batching, 0, training=False)
     if not feeds:
         raise UserError("the task's load_datasets gave no validation set.", "Return (train, validation).")

@@ -16,7 +16,7 @@ import numpy as np
 
 from . import layouts, manifest
 from .columns import Sample
-from .sources import Sources
+from .sources import Sources, named
 from ..errors import UserError, suggest
 
 # %% ../../nbs/data/shards.ipynb #77df9add
@@ -27,6 +27,7 @@ class Shards:
     `length` names the column by which samples are batched. `transform(sample, rng)` checks and augments one sample, and
     raises `BadSample` to skip it. `collate(samples)` makes the model's arguments; by default, each column stacked.
     `info` is plain data for `make_model`, and travels in the checkpoint. Samples over `max_seconds` count as bad.
+    Without `by_length` a batch is a random draw, which suits a `collate` that packs.
     """
 
     source: Sources | str | os.PathLike[str]
@@ -38,6 +39,7 @@ class Shards:
     info: Mapping[str, Any] = field(default_factory=dict)
     _: KW_ONLY
     max_seconds: float | None = None
+    by_length: bool = True
 
     def __post_init__(self) -> None:
         if self.split not in manifest.SPLITS:
@@ -65,7 +67,9 @@ def describe_columns(source: Sources | str | os.PathLike[str], columns: Sequence
     Datasets whose tokens come from different codecs are refused: the same number would mean two sounds.
     """
     sources = Sources.of(source)
-    first, *others = [split for name in ("train", "validation") for split in layouts.select(sources, name, columns)]
+    locations = named([*sources.paths]) | {f"={name}": each for name, each in named(sources.validation).items()}
+    datasets = [layouts.own_splits(name, location, sources) for name, location in locations.items()]
+    first, *others = [split.narrowed(columns) for splits in datasets for split in list(splits.values())[:1]]
     for other in others:
         if column := differing_maker(first.makers, other.makers, columns):
             raise UserError(
@@ -86,4 +90,15 @@ def differing_maker(ours: Mapping[str, Any], theirs: Mapping[str, Any], columns:
         one, other = ours.get(column, {}), theirs.get(column, {})
         if any(key in one and key in other and one[key] != other[key] for key in ("kind", "identity")):
             return column
+        books = [record.get("state", {}).get("codebook") for record in (one, other)]
+        if books[0] is not None and books[1] is not None:
+            rows = min(
+                map(len, books)
+            )  # a model's frozen embeddings may lack the padding's row, or be in half precision
+            if (
+                books[0][:rows].shape != books[1][:rows].shape
+                or max(map(len, books)) > rows + 1
+                or (books[0][:rows] - books[1][:rows]).abs().max() > 1e-3
+            ):
+                return column
     return None

@@ -191,7 +191,9 @@ class StreamFeed(Feed):
 
         items = filter(usable, shuffled)
         while True:
-            pool = sorted(islice(items, SORTED_STEPS * accumulate * size), key=lambda item: item.seconds)
+            pool = sorted(
+                islice(items, SORTED_STEPS * accumulate * size), key=lambda item: item.seconds * self.batching.by_length
+            )
             batches = [pool[first : first + size] for first in range(0, len(pool), size)]
             rng.shuffle(batches)
             for first in range(0, len(batches), accumulate):

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['DOTTED_KEYS', 'Tally', 'Rows', 'has_dotted_keys', 'Table']
 
-# %% ../../nbs/data/table.ipynb #ff19a646
+# %% ../../nbs/data/table.ipynb #8887538a
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from . import index as indexes
 from .columns import OPTIONAL, decoder, fields_of
 from .index import Index
 from .layouts import Split
+from .manifest import COLUMNS
 from .staging import Indexed
 from ..errors import UserError
 from ..files import digest
@@ -138,13 +140,17 @@ class Table:
     def _locate(self, column: str, index: Index, location: str) -> list[str]:
         """The fields that hold `column`. A tar with none is a wrong choice of data, not a gap in it."""
         names = fields_of(column, index.fields, self.split.schema.text_field)
+        names = [] if names == ["json"] and column in COLUMNS else names
         if not names and column not in OPTIONAL:
             remedy = (
                 DOTTED_KEYS
                 if has_dotted_keys(index.fields)
                 else "Name the member that holds it with --text-field."
                 if column == "text"
-                else "Choose data that has it, or make it with: python -m whisper_train prepare"
+                else "Make it, without copying the audio: python -m whisper_train prepare "
+                f"{shlex.quote(self.split.root)} DATA --extract {column}"
+                if column in COLUMNS
+                else "Choose data that has it."
             )
             raise UserError(f"{location} has no {column}: its samples hold {', '.join(index.fields[:8])}.", remedy)
         for name in names:

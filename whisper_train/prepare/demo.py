@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CORPUS', 'demo_dataset']
 
-# %% ../../nbs/prepare/demo.ipynb #7ee0b83e
+# %% ../../nbs/prepare/demo.ipynb #e4b31092
 from importlib import resources
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from .. import console, site
 from ..data import manifest
 from .dataset import prepare
 from .extractors import Choices
+from .options import Options
 
 # %% ../../nbs/prepare/demo.ipynb #336b0848
 CORPUS = Path(str(resources.files("whisper_train")), "demo")
@@ -21,7 +22,7 @@ CORPUS = Path(str(resources.files("whisper_train")), "demo")
 def demo_dataset() -> Path:
     """The prepared demo corpus, in the node's cache."""
     target = site.load().cache / "demo-1"  # a changed corpus or recipe takes the next number
-    if not (target / manifest.NAME).exists():
+    if not (target / manifest.NAME).exists() or (target / manifest.PLAN).exists():
         console.say("Preparing the demo corpus of synthetic speech, once.")
-        prepare(CORPUS, target, Choices(codec="mel", semantic="mel"), wait=True)
+        prepare(str(CORPUS), str(target), Options(choices=Choices(codec="mel", semantic="mel")), wait=True)
     return target

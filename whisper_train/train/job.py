@@ -44,6 +44,7 @@ class Request:
     model_arguments: Mapping[str, Any]
     data_arguments: Mapping[str, Any]
     tunables: Any
+    start: checkpoint.Checkpoint | None = None  # what `--load-from` names
 
     @property
     def batching(self) -> Batching:
@@ -71,6 +72,7 @@ class Job:
     validation: Mapping[str, Feed]
     total_steps: int
     identity: Identity
+    scored: Mapping[str, Feed]  # the part of each validation set that the model's `score` is given
 
     @property
     def settings(self) -> Settings:
@@ -80,7 +82,9 @@ class Job:
     @property
     def validation_fingerprint(self) -> str:
         """Scores are comparable while this stays the same."""
-        return digest({name: feed.fingerprint for name, feed in self.validation.items()})[:16]
+        return digest(
+            [{name: feed.fingerprint for name, feed in each.items()} for each in (self.validation, self.scored)]
+        )[:16]
 
     def make_schedule(self, model: nn.Module) -> Schedule:
         """The optimisers for `model`'s parameters as they now lie, under their schedule."""
@@ -154,18 +158,22 @@ def _identity(request: Request, dataset: Any, feed: Feed, total_steps: int, star
 def _load_from(request: Request, model: nn.Module, info: Mapping[str, Any]) -> str | None:
     """Apply `--load-from`, and give a hash of the weights."""
     settings = request.settings
-    if not settings.load_from:
+    if not (stored := request.start):
         if settings.load_ignore or settings.load_allow_mismatch:
             raise UserError(
                 "--load-ignore and --load-allow-mismatch belong to --load-from, which is not given.",
                 "Add --load-from RUN.",
             )
         return None
-    stored = checkpoint.load(settings.load_from)
+
     transfer = transfer_weights(
         model, request.task.name, info, stored, settings.load_ignore, settings.load_allow_mismatch
     )
     console.say(f"From {settings.load_from}: {transfer}.")
+    if stored.get("imported") and "stoks" not in stored["info"]["columns"]:
+        console.warn(
+            "that file has no frozen embeddings, so whether the data has the tokens it was trained on cannot be told."
+        )
     now = as_plain(request.tunable_values)
     if changed := [
         f"{flag_of(name)} {value}"
@@ -187,8 +195,21 @@ def _load_from(request: Request, model: nn.Module, info: Mapping[str, Any]) -> s
 def load_training_data(request: Request) -> tuple[Any, Any, Feed]:
     """The task's training set and validation sets, and the feed of the first."""
     seed_everything(request.settings.seed, "data")
-    train, validation = request.task.load_datasets(request.data_arguments)
+    info = request.start["info"] if request.start and request.start["task"]["name"] == request.task.name else None
+    train, validation = request.task.load_datasets(request.data_arguments, request.model_arguments, info)
     return train, validation, training_feed(train, request.batching, request.settings.seed, request.settings.loader)
+
+# %% ../../nbs/train/job.ipynb #6a4e4d23
+def _scored(request: Request, validation: Any, feeds: Mapping[str, Feed]) -> dict[str, Feed]:
+    """Each set, or a part of it that is fixed by key hash and near `--score-samples` in size."""
+    settings = request.settings
+    shares = {name: settings.score_samples / (feed.samples or 1) for name, feed in feeds.items()}
+    if min(shares.values()) >= 1:
+        return dict(feeds)
+    with console.muted():
+        fractions = {name: settings.limit_validation * min(1, share) for name, share in shares.items()}
+        parts = validation_feeds(validation, request.batching, settings.loader, fractions)
+    return {name: feeds[name] if share >= 1 else parts[name] for name, share in shares.items()}
 
 # %% ../../nbs/train/job.ipynb #038e03c2
 def assemble(request: Request) -> Job:
@@ -203,6 +224,8 @@ def assemble(request: Request) -> Job:
     model, info = request.task.make_model(request.model_arguments, train, request.tunables), dataset_info(train)
     start = _load_from(request, model, info)
     freeze(model, settings.freeze)
-    job = Job(request, model, info, feed, feeds, total_steps, _identity(request, train, feed, total_steps, start))
+    scored = _scored(request, validation, feeds) if hasattr(model, "score") and settings.score_samples else {}
+    identity = _identity(request, train, feed, total_steps, start)
+    job = Job(request, model, info, feed, feeds, total_steps, identity, scored)
     job.make_schedule(model)  # to refuse a mistyped optimiser or schedule
     return job

@@ -102,7 +102,7 @@ class TrainingTask(pl.LightningModule):
         self.peers = Peers()
 
     def configure_model(self) -> None:
-        if self.sharded and self.peers.first and hasattr(self.model, "preview"):
+        if self.sharded and self.peers.first and (hasattr(self.model, "preview") or self.job.scored):
             self.unsharded.append(deepcopy(self.model))
         if self.job.settings.activation_checkpointing and not checkpoint_activations(self.model):
             raise UserError(

@@ -63,7 +63,7 @@ class DryRun(pl.Callback):
             None
             if not padded
             else job.feed.padding()
-            if isinstance(job.feed, IndexedFeed)
+            if isinstance(job.feed, IndexedFeed) and job.feed.batching.by_length
             else 1 - sum(part.seconds for part in parts) / padded
         )
         console.say(

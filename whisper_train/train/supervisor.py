@@ -223,7 +223,10 @@ class Supervisor(pl.Callback):
     def _between_steps(self, train_loss: float = math.nan) -> None:
         step, settings = self.history.step, self.settings
         last = step >= self.job.total_steps
-        due = last or (step % settings.validate_every_n_steps == 0 and (step > 0 or bool(settings.load_from)))
+        due = last or (
+            step % settings.validate_every_n_steps == 0
+            and (step > 0 or bool(settings.load_from or settings.validate_first))
+        )
         overdue = self._agree()
         if due and not self.history.validated and not self.signal:
             with suppress(validation.Interrupted):
@@ -247,6 +250,7 @@ class Supervisor(pl.Callback):
         try:
             result = validation.validate(self.task, self.workers, self.stop)
             previews = validation.preview(self.task, result.example) if math.isfinite(result.scores["val_loss"]) else {}
+            previews = {**previews, **result.tables}
         except Exception:
             if not self.task.sharded and step:  # the steps before a fault in validation are worth keeping
                 self._save()

@@ -1,0 +1,34 @@
+"""Starts `python -m whisper_train` with the slow libraries already imported, which saves most of a test's time.
+
+Each command is still a process of its own, with its own folder, environment, output and exit status.
+"""
+
+import importlib
+import json
+import os
+import runpy
+import signal
+import sys
+
+for name in (
+    "torch._dynamo",
+    "lightning.pytorch",
+    "webdataset",
+    "transformers.models.whisper.modeling_whisper",
+    "transformers.pipelines",
+):
+    importlib.import_module(name)
+
+for line in sys.stdin:
+    request = json.loads(line)
+    if child := os.fork():
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        continue
+    for number, path in enumerate([os.devnull, request["out"], request["err"]]):
+        os.dup2(os.open(path, os.O_RDWR | os.O_APPEND), number)
+    os.chdir(request["folder"])
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    sys.argv[1:], sys.path[0] = request["words"], request["folder"]
+    signal.alarm(300)
+    runpy.run_module("whisper_train", run_name="__main__", alter_sys=True)
