@@ -8,6 +8,7 @@ each ratio is the median of the ratios within a turn. Lhotse and LitData join in
 
 import argparse
 import contextlib
+import hashlib
 import importlib.util
 import io
 import json
@@ -33,7 +34,6 @@ from whisper_train.data import index
 from whisper_train.data.batching import Batching, Share
 from whisper_train.data.indexed import IndexedFeed
 from whisper_train.data.plan import Plan
-from whisper_train.prepare.writer import describe_file
 from whisper_train.tasks import s2a
 
 BATCH, SHARD = 32, 2000
@@ -52,6 +52,10 @@ def token_samples(shard: int) -> Iterator[dict]:
             rng.integers(512, size=int(25 * seconds) + 1, dtype="i2"),
         )
         yield {"__key__": f"{shard}-{row}", "atoks": atoks, "stoks": stoks, "spk_emb": rng.random(192, "f")}
+
+
+def describe_file(path: Path) -> dict:
+    return {"size": path.stat().st_size, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
 
 
 def write_tokens(root: Path, shards: int) -> Path:

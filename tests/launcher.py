@@ -10,6 +10,7 @@ import runpy
 import signal
 import sys
 
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # the command sets it before it imports torch, which is too late here
 for name in (
     "torch._dynamo",
     "lightning.pytorch",

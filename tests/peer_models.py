@@ -18,8 +18,9 @@ encodec = hf.EncodecModel(
     hf.EncodecConfig(num_filters=2, hidden_size=8, codebook_dim=8, num_lstm_layers=1, target_bandwidths=[1.5, 3.0])
 )
 for name in (
-    *("torchaudio", "torchaudio.functional", "torchaudio.functional.functional", "encodec", "scipy"),
+    *("torchaudio", "torchaudio.functional", "torchaudio.functional.functional", "encodec", "scipy", "scipy.stats"),
     *("whisper", "whisper.tokenizer", "pylab", "pandas", "hyperpyyaml", "joblib"),
+    *("whisperspeech.utils", "whisperspeech.vad_merge"),
 ):
     sys.modules[name] = MagicMock(__version__="2.13.0")
 
@@ -30,6 +31,16 @@ from vocos.models import VocosBackbone  # noqa: E402
 from whisperspeech import s2a_delar_mup_wds_mlang as s2a  # noqa: E402
 from whisperspeech import t2s_up_wds_mlang_enclm as t2s  # noqa: E402
 from whisperspeech import vq_stoks  # noqa: E402
+
+
+def store_attr(names):
+    """As in the fastcore that WhisperSpeech was written for, whose record of the arguments is a file's config."""
+    scope = sys._getframe(1).f_locals
+    arguments = {name: scope[name] for name in names.replace(",", " ").split()}
+    vars(scope["self"]).update(arguments, __stored_args__=arguments)
+
+
+s2a.store_attr = t2s.store_attr = vq_stoks.store_attr = store_attr
 
 
 def repo(name):

@@ -78,7 +78,7 @@ def test_every_size_has_whisperspeechs_shapes_and_rates(peer, size, monkeypatch)
 
 def test_the_tunables_have_whisperspeechs_defaults(peer):
     ours = dataclasses.asdict(s2a.Tunables())
-    assert (ours.pop("token_dropout"), ours.pop("speaker_dropout")) == (0, 0)
+    assert not any(ours.pop(f"{part}_dropout") for part in ("token", "frame", "speaker"))
     assert ours.items() <= dataclasses.asdict(peer.Tunables()).items()
 
 

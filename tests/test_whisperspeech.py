@@ -66,6 +66,7 @@ def test_its_models_are_read_tuned_spoken_with_and_written_back(home):
     assert np.allclose(vocos.decode(expected["atoks"]).wave, expected["audio"], atol=1e-5)
 
     source, like = demo_corpus("in", count=6), ["--like", HUB.format("s2a")]
+    (source / "metadata.csv").write_text((source / "metadata.csv").read_text().replace("language", "tongue"))
     nothing = env | {"HF_HUB_CACHE": "empty"}
     assert "cannot be loaded" in refused("prepare", source, "data", "--like", found(home, "s2a.model"), env=nothing)
     made = run("prepare", source, "data", *like, "--language", "fy-NL", env=env).out

@@ -85,6 +85,8 @@ class SemanticToAcoustic(nn.Module):
             x = layer(x, rotation, visible)
         x = self.ln_post(x)
         voice = self.spk_to_hidden(functional.normalize(speakers, dim=-1).to(self.ln_post.weight.dtype))
+        if self.shape.aligned and isinstance(self.spk_to_hidden, nn.Identity):
+            voice = voice * x.shape[2] ** 0.5  # a unit vector would be lost beside the states
         return Context(x + voice[:, None], Rotation.at(FRAMES_PER_TOKEN * positions), visible), x
 
     def _inputs(self, sequence: Tensor, tables: Tensor, memory: Context, first: int = 0) -> Tensor:

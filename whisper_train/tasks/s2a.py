@@ -68,6 +68,7 @@ class Tunables:
     q0_loss_mult: float = 1  # the weight of the first quantiser's loss in training
     causal_encoder: bool = False  # the encoder sees only the past, and also learns to predict the next semantic token
     token_dropout: float = 0  # the chance that a semantic token is replaced, so that the voice cannot come from them
+    frame_dropout: float = 0  # the chance that an earlier frame is hidden, so that the words cannot come from those
     speaker_dropout: float = 0  # the chance that a clip's speaker is hidden, which lets generation be guided to a voice
     lr0: float = 3e-3  # the peak learning rate
     clip_gradient_norm: float = 2  # the largest gradient norm
@@ -164,7 +165,10 @@ class S2A(SemanticToAcoustic):
         """Logits of (batch, quantizers, positions, 1026) in the delay pattern, and the loss."""
         memory, encoded = self.encode(*(self._corrupted(stoks, speakers) if self.training else (stoks, speakers)))
         sequence = delay.delayed(atoks[:, : self.shape.quantizers])
-        logits = self.decode(sequence[:, :, :-1], memory)
+        given = sequence[:, :, :-1]
+        if self.training and (chance := self.tunables.frame_dropout):
+            given = given.masked_fill(torch.rand(given[:, :1].shape, device=given.device) < chance, delay.PAD)
+        logits = self.decode(given, memory)
         targets = sequence[:, :, 1:].transpose(0, 1).clamp(max=delay.PAD).flatten(1)
         real = (targets != delay.PAD).sum(dim=1)
         losses = functional.cross_entropy(

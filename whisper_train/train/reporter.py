@@ -138,6 +138,8 @@ class Reporter:
     def validated(self, step: int, scores: Mapping[str, float], previews: Mapping[str, Any], key: str) -> None:
         """Log a validation. `previews` were made from the batch that starts with the sample `key`."""
         self._log(step, scores)
+        if step == self.start:  # or the time left would count it for every step
+            self.progress.began = time.monotonic()
         files = {
             name: write_preview(
                 self.run.path / "samples" / f"step-{step:06d}-{re.sub(r'[^A-Za-z0-9_]+', '-', name)}", value

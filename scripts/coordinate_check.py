@@ -1,0 +1,54 @@
+"""Are activations of one scale at every width? That is what lets a learning rate carry over from a small model.
+
+    python scripts/coordinate_check.py
+
+Each model takes a few AdamW steps at its default peak rate, on one batch of random tokens. Only the width differs.
+The table has the root mean square of each part's output, and the ratio of the largest to the smallest.
+"""
+
+import torch
+
+from whisper_train.optim.groups import make_groups
+from whisper_train.protocol import loss_terms
+from whisper_train.tasks import s2a, t2s
+
+HEADS = {"micro": 3, "tiny": 6, "base": 8}
+STEPS, SEEDS = (0, 1, 5), 3
+
+
+def scales(task, heads: int, seed: int) -> dict[tuple[str, int], float]:
+    torch.manual_seed(seed)
+    stoks, tunables = torch.randint(512, (4, 20)), task.Tunables()
+    batch = (
+        (stoks, torch.randint(1024, (4, 4, 60)), torch.randn(4, 192))
+        if task is s2a
+        else (torch.randint(1, 256, (4, 12)), torch.zeros(4).long(), torch.full((4,), 15.0), stoks)
+    )
+    model, seen, found = task.make_model("tiny", heads=heads), {}, {}
+    last = model.decoder.layers[-1]
+    for name, part in {
+        "encoder": model.encoder[-1],
+        "attention": last.attn,
+        "feed-forward": last.mlp,
+        "decoder": last,
+    }.items():
+        part.register_forward_hook(lambda _, __, output, name=name: seen.update({name: output}))
+    optimizer = torch.optim.AdamW(make_groups(model, tunables.lr0, tunables.weight_decay), betas=(0.9, 0.95))
+    for step in range(max(STEPS) + 1):
+        output = model(*batch)
+        found |= {
+            (name, step): each.detach().square().mean().sqrt().item()
+            for name, each in (seen | {"logits": output[0]}).items()
+        }
+        optimizer.zero_grad()
+        sum(loss_terms(output).values()).backward()
+        optimizer.step()
+    return found
+
+
+for task in (s2a, t2s):
+    print(f"{task.__name__.rpartition('.')[2]:<14}{'step':>5}", *(f"{name:>8}" for name in [*HEADS, "ratio"]))
+    runs = [[scales(task, heads, seed) for seed in range(SEEDS)] for heads in HEADS.values()]
+    for name, step in sorted(key for key in runs[0][0] if key[1] in STEPS):
+        means = [sum(run[name, step] for run in own) / SEEDS for own in runs]
+        print(f"{name:<14}{step:>5}", *(f"{each:>8.3g}" for each in [*means, max(means) / min(means)]))
