@@ -110,7 +110,7 @@ def _speech_models(arguments: Mapping[str, Any], task: str, model: Any, device: 
 # %% ../../nbs/cli/evaluate.ipynb #86fce578
 def _lines(result: Mapping[str, Any], metrics: Sequence[str]) -> list[str]:
     def figure(name: str, value: float) -> str:
-        return f"{value:.2%}" if name.startswith(("wer", "cer", "per", "acc", "codes")) else f"{value:.4f}"
+        return f"{value:.2%}" if name.startswith(("wer", "cer", "per", "eer", "acc", "codes")) else f"{value:.4f}"
 
     width, lines = max(map(len, ["normalizer", *metrics])), []
     for name in ("loss", *metrics):
@@ -120,7 +120,7 @@ def _lines(result: Mapping[str, Any], metrics: Sequence[str]) -> list[str]:
             + (f"  (95% interval {ends[0]} to {ends[1]})" if ends else "")
         )
     lines += [f"{name:<{width}} {result[name]}" for name in ("normalizer", "recogniser") if name in result]
-    if len(speakers := result["speakers"]) > 1:
+    if len(speakers := result["speakers"]) > 1 and result["intervals"]:
         first = next(name for name in next(iter(speakers.values())) if name != "samples")
         worst = sorted(speakers, key=lambda name: speakers[name][first], reverse="acc" not in first)
         lines += [f"{first} by speaker, the worst first:"]
@@ -152,6 +152,7 @@ def evaluate(words: Sequence[str]) -> Result:
     parser = _parser()
     stored, model, device = open_model(parser, words)
     own = add_options(parser, model.score) if hasattr(model, "score") else []
+    overall = add_options(parser, model.summarise) if hasattr(model, "summarise") else []
     if not any(each.name == "normalizer" for each in own):
         parser.add_argument(
             "--normalizer", choices=("basic", "english", "none"), default="basic", help="for generated speech"
@@ -184,7 +185,7 @@ def evaluate(words: Sequence[str]) -> Result:
         split, dataset = evaluation.open_split(stored, request)
         shares = evaluation.score_on(devices_of(device, arguments["devices"]), request, model, dataset, quiet_libraries)
         for name in shares[0]:
-            terms, metrics, rows = summed([share[name][0] for share in shares])
+            terms, metrics, rows = summed([share[name][0] for share in shares], model, options_of(overall, arguments))
             samples, skipped = (
                 sum(share[name][1] for share in shares),
                 [line for share in shares for line in share[name][2]],
@@ -199,7 +200,7 @@ def evaluate(words: Sequence[str]) -> Result:
                 )
             facts = (
                 {"normalizer": (request.options or {}).get("normalizer") or model.normalizer}
-                if hasattr(model, "normalizer")
+                if getattr(model, "normalizer", None)
                 else {}
             )
             if s2a and not results:

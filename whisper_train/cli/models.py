@@ -18,7 +18,7 @@ from typing import Any
 from .. import console
 from .parser import Parser, Result, command_parser
 from ..errors import UserError, first_line
-from ..files import decode_text, write_json
+from ..files import atomic_write, decode_text, write_json
 from ..settings import flag_of
 
 # %% ../../nbs/cli/models.ipynb #d6527d39
@@ -91,17 +91,17 @@ def read_for(model: Any, parser: Parser, words: Sequence[str]) -> dict[str, Any]
         model.adjust(**adjustments)
     return arguments | {"adjustments": adjustments}
 
-# %% ../../nbs/cli/models.ipynb #270d0a79
-def _audio_path(output: str | None, name: str, inputs: Sequence[str]) -> Path:
+# %% ../../nbs/cli/models.ipynb #127099b9
+def _output_path(output: str | None, name: str, inputs: Sequence[str], suffix: str) -> Path:
     if output is None:
         raise UserError(
             "the model makes audio, and there is nowhere to put it.",
             "Add -o FILE.wav, or -o FOLDER for several inputs.",
         )
     one = len(inputs) == 1 and not os.path.isdir(output) and not output.endswith("/")
-    path = Path(output) if one else Path(output, Path(name).stem + ".wav")
+    path = Path(output) if one else Path(output, Path(name).stem + suffix)
     if not one and (
-        Path(output).suffix.lower() in (".wav", ".flac") or len({Path(each).stem for each in inputs}) < len(inputs)
+        Path(output).suffix.lower() in (suffix, ".flac") or len({Path(each).stem for each in inputs}) < len(inputs)
     ):
         raise UserError(
             f"several inputs would be written to the same file in {output}.",
@@ -113,13 +113,15 @@ def _audio_path(output: str | None, name: str, inputs: Sequence[str]) -> Path:
 
 # %% ../../nbs/cli/models.ipynb #fb358bbc
 def infer(words: Sequence[str]) -> Result:
-    """Run a trained model on files: transcribe them, or say them in another voice."""
+    """Run a trained model on files: for their text, label, features or audio."""
     parser = command_parser(infer, epilog="With a RUN, --help also lists the flags of its task.")
     parser.add_argument(
         "run", metavar="RUN", help="a run folder (its best checkpoint), a checkpoint or a WhisperSpeech .model file"
     )
     parser.add_argument("files", metavar="FILE", nargs="+", help="audio of any format and length")
-    parser.add_argument("-o", "--output", metavar="PATH", help="a file, or for audio from several inputs a folder")
+    parser.add_argument(
+        "-o", "--output", metavar="PATH", help="a file, or for audio or arrays from several inputs a folder"
+    )
     parser.add_argument("--ema", action="store_true", help="take the averaged weights")
     add_device(parser)
     stored, model, _ = open_model(parser, words)
@@ -135,18 +137,25 @@ def infer(words: Sequence[str]) -> Result:
     files, output, results = arguments["files"], arguments["output"], []
     if missing := [name for name in files if not os.path.isfile(name)]:
         raise UserError(f"{missing[0]} is not a file.", "Check the path.")
+    import numpy as np
     import torch
 
     from whisper_train.audio.io import Audio
+    from whisper_train.data.npy import write_npy
 
     for name in files:
         with torch.no_grad():
             value = model.infer(name, **options_of(own, arguments))
         if isinstance(value, Audio):
-            value.save(path := _audio_path(output, name, files))
+            value.save(path := _output_path(output, name, files, ".wav"))
+            value, arguments["output"] = str(path), None
+        elif hasattr(value, "shape") and output:
+            with atomic_write(path := _output_path(output, name, files, ".npy")) as file:
+                file.write(write_npy(np.asarray(value)))
             value, arguments["output"] = str(path), None
         results.append({"input": name, "output": value.tolist() if hasattr(value, "tolist") else value})
         text = value if isinstance(value, str) else json.dumps(results[-1]["output"], ensure_ascii=False)
+        text = f"an array of {tuple(value.shape)}; -o FILE.npy stores it" if hasattr(value, "shape") else text
         console.say(text if len(files) == 1 else f"{name}\t{text}")
     if arguments["output"]:
         write_json(Path(output), results)
@@ -177,7 +186,7 @@ def say(words: Sequence[str]) -> Result:
         "--guidance",
         type=float,
         metavar="X",
-        help="how hard the voice is pressed; by default 2 for an s2a model trained with --speaker-dropout",
+        help="how hard the voice is pressed; by default 1 for an s2a model trained with --speaker-dropout",
     )
     add_device(parser)
     arguments = parser.read(words)

@@ -35,6 +35,7 @@ FORMATS = (
     "nemo",
     "kaldi",
     "lhotse",
+    "diffsinger",
     "webdataset",
 )
 ROLES = ("audio", "text", "speaker", "language", "split")
@@ -63,6 +64,7 @@ def _parser() -> Parser:
         action="store_true",
         help="train on the rest of Common Voice's validated.tsv too, without dev and test speakers",
     )
+    add("--textgrids", metavar="FOLDER", help="the Montreal Forced Aligner's output, if it is not inside SOURCE")
     add("--allow-pipe", action="store_true", help="run the shell commands in a Kaldi or Lhotse manifest")
     add(
         "--max-seconds",
@@ -95,9 +97,9 @@ def _parser() -> Parser:
     add, which = group.add_argument, group.add_mutually_exclusive_group()
     which.add_argument(
         "--extract",
-        default=",".join(manifest.COLUMNS),
         metavar="COLUMNS",
-        help="the columns to make, or none for audio and text alone (default: %(default)s)",
+        help=f"the columns to make, of {','.join(manifest.COLUMNS)}, or none for audio and text alone "
+        "(default: the first three, and with --align the last three)",
     )
     which.add_argument("--for", metavar="TASK", help="make the columns that this task reads")
     add(
@@ -121,6 +123,8 @@ def _parser() -> Parser:
         metavar="MODEL",
         help="an x-vector or ECAPA model, by hub name or folder; by default vectors are fitted on the corpus",
     )
+    add("--align", metavar="RUN", help="take the durations from this ctc run's alignment of the text")
+    add("--vocoder", metavar="MODEL", help="make the mel frames that this HiFi-GAN takes, by hub name or folder")
     add("--like", metavar="DATA|RUN|MODEL", help="make the tokens of this dataset, run or WhisperSpeech .model file")
     add = parser.add_argument_group("dividing the work").add_argument
     add("--part", metavar="I/N", help="do one of N parts, counted from 1 or from 0")
@@ -145,6 +149,8 @@ def _columns(arguments: dict[str, Any]) -> list[str]:
                 f"{task.name} does not say which columns it reads.", "Give it a COLUMNS tuple, or use --extract."
             )
         return [column for column in manifest.COLUMNS if column in task.module.COLUMNS]
+    if arguments["extract"] is None:
+        return list(manifest.FRAMES if arguments["align"] else manifest.TOKENS)
     names = [] if arguments["extract"] == "none" else arguments["extract"].replace(",", " ").split()
     for name in names:
         if name not in manifest.COLUMNS:
@@ -217,7 +223,9 @@ def _summary(data: str, rejected: list[Problem], read_back: bool) -> dict[str, A
         console.say(f"To read it all back: {PROGRAM} check {shlex.quote(data)}")
     task = (
         "s2a --size micro"
-        if set(manifest.COLUMNS) <= set(record["columns"])
+        if set(manifest.TOKENS) <= set(record["columns"])
+        else "acoustic --size micro"
+        if set(manifest.FRAMES) <= set(record["columns"])
         else "whisper --size tiny"
         if not empty
         else ""
@@ -237,6 +245,9 @@ def prepare(words: Sequence[str]) -> Result:
         _part(arguments["part"]),
     )
     columns = _columns(arguments)
+    for flag, column in (("align", "durations"), ("vocoder", "mel")):
+        if arguments[flag] and column not in columns:
+            raise UserError(f"--{flag} is for the column {column}, which is not asked for.", "Add --for acoustic.")
     from whisper_train.prepare import dataset
     from whisper_train.prepare.entries import Reading
     from whisper_train.prepare.extractors import Choices

@@ -8,7 +8,7 @@ __all__ = ['load_extractor']
 # %% ../../nbs/codecs/loading.ipynb #e1a61cac
 from collections.abc import Callable
 
-from . import acoustic, ecapa, quantizer, semantic, speaker
+from . import acoustic, ecapa, quantizer, semantic, speaker, spectra
 from .extractor import Extractor, Record
 from ..errors import UserError
 
@@ -22,6 +22,8 @@ _KINDS: dict[tuple[str, str], Callable[[Record], Extractor]] = {
     ("spk_emb", "fitted"): speaker.FittedSpeakers,
     ("spk_emb", "xvector"): speaker.XVectors,
     ("spk_emb", "ecapa"): ecapa.Ecapa,
+    ("mel", "slaney"): spectra.Mel,
+    ("f0", "swift-f0"): spectra.Pitch,
 }
 
 # %% ../../nbs/codecs/loading.ipynb #0dbe4d7a

@@ -77,14 +77,12 @@ def part_of(described: Mapping[str, Any], part: str) -> Any:
 
 # %% ../../nbs/codecs/pretrained.ipynb #bc4c4051
 def build_model(class_name: str, described: Mapping[str, Any], pretrained: bool) -> Any:
-    """A described model, frozen: with its `pretrained` weights, or ready for a checkpoint's."""
+    """A described model, frozen: with its `pretrained` weights, or with random ones."""
     if pretrained:
         return load_pretrained(class_name, described["name"])
     config, cls = (
         part_of(described, "AutoConfig"),
         getattr(require("transformers", "hub", described["name"]), class_name),
     )
-    with require("transformers.initialization", "hub", described["name"]).no_init_weights():
-        model = (cls.from_config if class_name.startswith("Auto") else cls._from_config)(config, dtype=torch.float32)
-    model.tie_weights()
+    model = (cls.from_config if class_name.startswith("Auto") else cls._from_config)(config, dtype=torch.float32)
     return model.eval().requires_grad_(False)

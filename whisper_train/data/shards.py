@@ -8,7 +8,7 @@ __all__ = ['Shards', 'describe_columns', 'differing_maker']
 # %% ../../nbs/data/shards.ipynb #dd81cb54
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +27,7 @@ class Shards:
     `length` names the column by which samples are batched. `transform(sample, rng)` checks and augments one sample, and
     raises `BadSample` to skip it. `collate(samples)` makes the model's arguments; by default, each column stacked.
     `info` is plain data for `make_model`, and travels in the checkpoint. Samples over `max_seconds` count as bad.
-    Without `by_length` a batch is a random draw, which suits a `collate` that packs.
+    Without `by_length` a batch is a random draw, which suits a `collate` that packs. `fraction` keeps a fixed part.
     """
 
     source: Sources | str | os.PathLike[str]
@@ -40,6 +40,7 @@ class Shards:
     _: KW_ONLY
     max_seconds: float | None = None
     by_length: bool = True
+    fraction: float = 1.0
 
     def __post_init__(self) -> None:
         if self.split not in manifest.SPLITS:
@@ -58,7 +59,8 @@ class Shards:
     @cached_property
     def splits(self) -> list[layouts.Split]:
         """The tars of each dataset."""
-        return layouts.select(self.sources, self.split, self.needed)
+        splits = layouts.select(self.sources, self.split, self.needed)
+        return [replace(each, selection=replace(each.selection, fraction=self.fraction)) for each in splits]
 
 # %% ../../nbs/data/shards.ipynb #ea154a28
 def describe_columns(source: Sources | str | os.PathLike[str], columns: Sequence[str]) -> dict[str, dict[str, Any]]:

@@ -17,13 +17,13 @@ from .shards import Shards
 from .sources import Sources
 
 # %% ../../nbs/data/survey.ipynb #6b6aa7ae
-def survey(sources: Sources, columns: Sequence[str], limit: int, loader: str = "auto") -> Iterator[Sample]:
+def survey(sources: Sources, columns: Sequence[str], limit: int, fraction: float = 1.0) -> Iterator[Sample]:
     """Up to `limit` training samples: the same ones in every process, whatever the run's seed.
 
     Bad ones are passed over.
     """
     with console.muted():  # what is wrong with the data is said when it is opened for training
-        feed = training_feed(Shards(sources, "train", columns, collate=tuple), Batching(size=64), 0, loader)
+        feed = training_feed(Shards(sources, "train", columns, collate=tuple, fraction=fraction), Batching(size=64), 0)
     steps = -(-limit // 64)
     with closing(
         feed.steps(range(1, 1 + (min(steps, feed.steps_in(1)) if feed.samples else steps)), Share(), 0)

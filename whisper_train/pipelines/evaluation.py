@@ -75,7 +75,7 @@ def open_split(stored: Checkpoint, evaluation: Evaluation) -> tuple[str, Any]:
     )
     split = evaluation.split or ("test" if has_test else "validation")
     source = replace(first.sources, validation=()) if split == "test" else first.source
-    return split, dataset if split == "validation" else replace(first, source=source, split=split)
+    return split, dataset if split == "validation" else replace(first, source=source, split=split, fraction=1)
 
 # %% ../../nbs/pipelines/evaluation.ipynb #73558fb1
 def score_share(
@@ -134,12 +134,16 @@ def score_on(
 
 # %% ../../nbs/pipelines/evaluation.ipynb #44cd43fc
 def intervals(rows: list[Row]) -> dict[str, list[float]]:
-    """The bootstrap interval of each metric in `rows`."""
+    """The bootstrap interval of each metric in `rows`. Without any error, it is the rule of three's."""
     result = {}
     for name in pairs_of(rows[0]) if rows else ():
         pairs, rng = np.array([row.get(name, (0, 0)) for row in rows], float), np.random.default_rng(0)
         totals = np.stack([pairs[rng.integers(len(pairs), size=len(pairs))].sum(axis=0) for _ in range(RESAMPLES)])
         result[name] = np.quantile(totals[:, 0] / totals[:, 1].clip(min=1), [0.025, 0.975]).tolist()
+        if not pairs[:, 0].any():
+            result[name] = [0, min(1, 3 / len(pairs))]
+        elif (pairs[:, 0] == pairs[:, 1]).all():
+            result[name] = [max(0, 1 - 3 / len(pairs)), 1]
     return result
 
 # %% ../../nbs/pipelines/evaluation.ipynb #d403db62

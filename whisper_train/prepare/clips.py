@@ -27,6 +27,7 @@ from ..errors import BadSample, UserError
 from ..parallel import each_in_threads
 from .corpus import Recording, piece_key
 from .formats.parquet import embedded_audio
+from ..text.durations import check_length, read_durations
 
 # %% ../../nbs/prepare/clips.ipynb #0fa180a2
 WHOLE_SECONDS = 600  # the longest recording with one transcript, which cannot be cut
@@ -75,7 +76,7 @@ def _open(source: Source, stack: ExitStack) -> IO[bytes]:
             return stack.enter_context(io.FileIO(location))
     except OSError as error:
         raise BadSample(str(error.strerror)) from None
-    copy = stack.enter_context(tempfile.SpooledTemporaryFile(16 << 20))
+    copy = stack.enter_context(tempfile.SpooledTemporaryFile(16 << 20))  # noqa: SIM115
     try:
         with remote.open_stream(location) as stream:
             shutil.copyfileobj(stream, copy)
@@ -119,6 +120,11 @@ def _pieces(
     """A recording as it is, or, if it is long and has no text, cut at its pauses."""
     start, end = recording.start, recording.end
     seconds = notes.seconds[recording.key] = (end or file.seconds) - start
+    if "ph_dur" in recording.metadata:
+        exact = (
+            file.whole().seconds if not start and end is None and seconds < WHOLE_SECONDS else seconds
+        )  # a codec pads
+        check_length(read_durations(recording.metadata["ph_seq"], recording.metadata["ph_dur"])[1], exact)
     if recording.metadata["text"] and seconds > WHOLE_SECONDS:
         raise BadSample(
             f"it lasts {console.duration(seconds)}, and one transcript cannot be cut with it. Put subtitles beside it, "

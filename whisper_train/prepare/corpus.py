@@ -18,16 +18,18 @@ from typing import Any
 from .. import console, remote
 from ..data.manifest import SPLITS, split_named
 from ..data.problems import Problem
-from ..errors import UserError, suggest
+from ..errors import BadSample, UserError, suggest
 from .entries import Entry, Reading
 from .folder import Folder, stem
-from .formats import folders, kaldi, lhotse, parquet, tables
+from .formats import folders, kaldi, lhotse, parquet, phonemes, tables
 from .subtitles import read_subtitles
+from ..text.durations import read_durations
 
 # %% ../../nbs/prepare/corpus.ipynb #5ba0b5ab
 Reader = Callable[[Folder, list[str], Reading], Iterator[Entry]]
 FORMATS: dict[str, tuple[Callable[[Folder], list[str]], Reader]] = {  # the first to find its files is the layout
     "kaldi": (kaldi.find_kaldi, kaldi.read_kaldi),
+    "diffsinger": (phonemes.find_diffsinger, phonemes.read_diffsinger),
     "commonvoice": (tables.find_common_voice, tables.read_common_voice),
     "librispeech": (folders.find_librispeech, folders.read_librispeech),
     "libritts": (folders.find_libritts, folders.read_libritts),
@@ -205,6 +207,7 @@ def read_corpus(folder: Folder, reading: Reading, max_seconds: float = 30) -> Co
     entries = list(
         _subtitled(_matched(FORMATS[layout][1](folder, names, reading), folder, corpus.rejected), folder, max_seconds)
     )
+    entries = list(phonemes.with_textgrids(iter(entries), Folder(reading.textgrids) if reading.textgrids else folder))
     uses = Counter(entry.audio for entry in entries)
     for entry in entries:
         typed = entry.values.pop("split", None)
@@ -214,6 +217,13 @@ def read_corpus(folder: Folder, reading: Reading, max_seconds: float = 30) -> Co
         alone = (entry.start is None and entry.row is None) or (uses[entry.audio] == 1 and not entry.start)
         key = make_key(entry.name or stem(entry.audio))
         key = key if alone or entry.row is not None else piece_key(key, entry.start or 0, entry.end, entry.channel)
+        if "ph_dur" in entry.values or layout == "diffsinger":
+            try:
+                spoken = read_durations(entry.values.get("ph_seq"), entry.values.get("ph_dur"))[0]
+            except BadSample as error:
+                corpus.rejected.append(Problem("bad_durations", f"{entry.where}: {key}", str(error)))
+                continue
+            entry.values["text"] = entry.values.get("text") or " ".join(spoken)
         if key in places:
             corpus.rejected.append(Problem("duplicate_key", entry.where, f"{key} is already in {places[key]}"))
             continue
@@ -233,6 +243,10 @@ def read_corpus(folder: Folder, reading: Reading, max_seconds: float = 30) -> Co
                 entry.row,
                 alone,
             )
+        )
+    if not corpus.recordings and (bad := [each for each in corpus.rejected if each.kind == "bad_durations"]):
+        raise UserError(
+            f"no row can be used. The first is {bad[0].where}: {bad[0].detail}.", "Give each phoneme its seconds."
         )
     if not corpus.recordings:
         cause = f"names no audio file that exists ({corpus.rejected[0].detail})" if corpus.rejected else "has no rows"

@@ -50,6 +50,7 @@ class Reading:
     split: str | None = None
     add_validated: bool = False
     allow_pipe: bool = False
+    textgrids: str | None = None  # a folder of them, if they are not in the source
 
 # %% ../../nbs/prepare/entries.ipynb #7b7d72e7
 @dataclass

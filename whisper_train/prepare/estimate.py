@@ -42,10 +42,6 @@ def _costs(worker: Worker, clips: list[Clip], shard: dict[str, object] | None) -
     seconds = sum(clip.audio.seconds for clip in clips)
     return (time.perf_counter() - began) / seconds, sum(len(data) + MEMBER_BYTES for data in members) / seconds
 
-# %% ../../nbs/prepare/estimate.ipynb #51ba23c6
-def _size(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{max(1, size / 1e6):.0f} MB"
-
 # %% ../../nbs/prepare/estimate.ipynb #01f006fd
 def announce(worker: Worker, recordings: list[Recording]) -> float:
     """Say what the worker's plan will take, and refuse one that the disk cannot hold.
@@ -74,11 +70,11 @@ def announce(worker: Worker, recordings: list[Recording]) -> float:
     seconds, disk = (sum(part[0] * part[cost] for part in parts) for cost in (1, 2))
     console.say(
         f"About {console.speech(audio)} of audio: it will take about "
-        f"{console.duration(max(1, seconds / cores()))} on this machine, and {_size(disk)}."
+        f"{console.duration(max(1, seconds / cores()))} on this machine, and {console.size(disk)}."
     )
     if not store.is_remote and (free := shutil.disk_usage(store.root).free) < 0.8 * disk:
         raise UserError(
-            f"{store.root} has {_size(free)} free, and needs about {_size(disk)}.",
+            f"{store.root} has {console.size(free)} free, and needs about {console.size(disk)}.",
             "Free some space, or give a folder on another disk.",
         )
     return sum(job.size for job in jobs) / audio

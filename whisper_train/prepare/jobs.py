@@ -19,13 +19,13 @@ import torch
 
 from .. import console, remote
 from ..codecs.extractor import Extractor, best_device
-from ..codecs.loading import load_extractor
 from ..codecs.recogniser import Recogniser
 from ..data import layouts, manifest
 from ..data.problems import Problem
 from ..errors import UserError
 from .clips import Notes, read_clips
 from .corpus import Recording
+from .extractors import load_maker
 from .options import Options
 from .plan import REJECTED, SOURCES, Job, Plan, ledger_line
 from .sidecars import Makers, write_sidecars
@@ -73,9 +73,7 @@ class Worker:
             if column == "text":
                 self._makers[column] = Recogniser(records[column]["model"], best_device())
             else:
-                self.adopt(
-                    {column: load_extractor(column, manifest.read_maker(self.store.root, column, records[column]))}
-                )
+                self.adopt({column: load_maker(column, manifest.read_maker(self.store.root, column, records[column]))})
         return {column: self._makers[column] for column in records if column not in present}
 
     def split_of(self, split: str, shard: dict[str, Any]) -> layouts.Split:

@@ -17,6 +17,7 @@ from ..audio.io import Audio
 from ..codecs.pretrained import portable
 from ..codecs.recogniser import hub_name
 from ..data import index, layouts, locate, manifest
+from ..data.listing import column_values
 from ..data.sources import Sources
 from ..errors import UserError
 from .clips import Notes, read_clips
@@ -181,6 +182,17 @@ def _training_clips(worker: Worker, recordings: list[Recording], seconds: float)
     if not total:
         yield spare.audio, spare.metadata.get("speaker")
 
+# %% ../../nbs/prepare/planning.ipynb #7df4a063
+def _refuse_untimed(worker: Worker, recordings: list[Recording]) -> None:
+    shards = (worker.split_of(job.split, job.shard) for job in worker.plan.jobs if job.shard)
+    if not any("ph_dur" in each.metadata for each in recordings) and not any(
+        any(column_values(shard, "ph_dur").values()) for shard in shards
+    ):
+        raise UserError(
+            "the corpus has no phoneme durations.",
+            "Train a ctc run on it and add --align RUN, or name the Montreal Forced Aligner's output with --textgrids.",
+        )
+
 # %% ../../nbs/prepare/planning.ipynb #38ba966f
 def make_plan(source: str, store: Store, options: Options, command: str) -> Worker:
     """Plan what `source` adds to the dataset, and give a worker for it. Without jobs there is nothing to do."""
@@ -226,6 +238,8 @@ def make_plan(source: str, store: Store, options: Options, command: str) -> Work
     worker = Worker(store, plan, options)
     clips: Callable[[float], Any] = partial(_training_clips, worker, recordings)
     extractors = make_extractors(options.choices, clips, store.root, columns)
+    if "durations" in extractors and not options.choices.align:
+        _refuse_untimed(worker, recordings)
     columns |= {column: {} for column in extractors}
     plan.jobs = [
         job

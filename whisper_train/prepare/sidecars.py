@@ -22,13 +22,14 @@ from ..data.fetch import Fetcher
 from ..data.layouts import Split
 from ..data.listing import column_values
 from ..data.manifest import shard_path
-from ..data.npy import write_npy
+from ..data.npy import read_npy, write_npy
 from ..data.problems import Problem
 from ..data.staging import Stage
 from ..data.table import Table
 from ..errors import BadSample
 from ..parallel import batches_of, each_in_threads
 from .clips import Clip
+from .durations import Durations
 from .store import Store
 from .writer import transcribed
 
@@ -67,6 +68,15 @@ class ShardClips:
                 )
         return clips
 
+# %% ../../nbs/prepare/sidecars.ipynb #9b0c5a5a
+def _durations(clip: Clip, maker: Durations) -> dict[str, bytes]:
+    """A clip without any has the reason in place of its phonemes."""
+    try:
+        phonemes, frames = maker.of(clip)
+    except BadSample as error:
+        phonemes, frames = [str(error)], np.zeros(0, np.int32)
+    return {"durations.npy": write_npy(frames), "phonemes.txt": " ".join(phonemes).encode()}
+
 # %% ../../nbs/prepare/sidecars.ipynb #f804fb85
 @torch.inference_mode()
 def extract(clips: Sequence[Clip], makers: Makers) -> list[dict[str, dict[str, bytes]]]:
@@ -74,7 +84,8 @@ def extract(clips: Sequence[Clip], makers: Makers) -> list[dict[str, dict[str, b
     columns: dict[str, list[dict[str, bytes]]] = {}
     for column, maker in makers.items():
         if isinstance(maker, Recogniser):
-            labels = [clip.metadata for clip in transcribed(clips, maker)]
+            clips = transcribed(clips, maker)
+            labels = [clip.metadata for clip in clips]
             columns[column] = [
                 {
                     "txt": each.get("text", "").encode(),
@@ -82,6 +93,8 @@ def extract(clips: Sequence[Clip], makers: Makers) -> list[dict[str, dict[str, b
                 }
                 for each in labels
             ]
+        elif isinstance(maker, Durations):
+            columns[column] = [_durations(clip, maker) for clip in clips]
         else:
             arrays = maker.encode_all([clip.audio for clip in clips])
             columns[column] = [{f"{column}.npy": write_npy(np.asarray(array))} for array in arrays]
@@ -102,7 +115,10 @@ def write_sidecars(
 
     Gives the samples that were left out.
     """
-    source = ShardClips(split, ["text", "language", "text_source"] if "text" in makers else [])
+    labels = ["text", "language", "text_source"] * ("text" in makers) + ["text", "ph_seq", "ph_dur"] * (
+        "durations" in makers
+    )
+    source, untimed = ShardClips(split, labels), []
     files: dict[str, dict[str, Any]] = {column: {} for column in makers}
     samples, total = 0, 0.0
     with ExitStack() as stack:
@@ -112,10 +128,12 @@ def write_sidecars(
         for key, seconds, columns in chain.from_iterable(each_in_threads(work, source.batches())):
             for column, members in columns.items():
                 writers[column].write({"__key__": key} | members)
+            if (timed := columns.get("durations")) and not read_npy(timed["durations.npy"]).size:
+                untimed.append(Problem("bad_durations", f"{split.root}: {key}", timed["phonemes.txt"].decode()))
             samples, total = samples + 1, total + seconds
             tell(seconds)
     entry["files"] |= files
     if "samples" not in entry:  # a borrowed shard, read for the first time
         entry |= {"samples": samples, "seconds": round(total, 3)}
         entry |= {"left_out": sorted(source.unreadable)} if source.unreadable else {}
-    return [source.unreadable[key] for key in sorted(source.unreadable)]
+    return [source.unreadable[key] for key in sorted(source.unreadable)] + untimed

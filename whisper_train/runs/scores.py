@@ -105,8 +105,12 @@ class Totals:
         self.pending = 0
 
 # %% ../../nbs/runs/scores.ipynb #77252c4b
-def summed(parts: Sequence[Totals]) -> tuple[dict[str, float], dict[str, float], list[Row]]:
-    """The loss terms, the metrics and the rows of a set."""
+def summed(
+    parts: Sequence[Totals], model: Any = None, options: Mapping[str, Any] | None = None
+) -> tuple[dict[str, float], dict[str, float], list[Row]]:
+    """The loss terms, the metrics and the rows of a set. A row's `_private` values are for the model's `summarise`."""
     rows = sorted((row for part in parts for row in part.rows), key=lambda row: row["key"])
     metrics = Ratios.combined([*map(pairs_of, rows), *(part.metrics for part in parts)])
+    metrics = (model.summarise(rows, **options or {}) if rows and hasattr(model, "summarise") else {}) | metrics
+    rows = [{name: value for name, value in row.items() if name[0] != "_"} for row in rows]
     return Ratios.combined([part.terms for part in parts]), metrics, rows

@@ -17,11 +17,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..audio import fbank
 from ..audio.augment import Augmentation, spec_augment
-from ..audio.batch import padded, stacked
+from ..audio.batch import stacked
 from ..audio.io import Audio
 from ..audio.pauses import pieces_of
 from ..codecs.pretrained import build_model, describe_model, part_of
@@ -29,9 +28,10 @@ from ..data.columns import Sample
 from ..data.shards import Shards
 from ..data.sources import Sources
 from ..data.survey import survey
-from ..errors import BadSample, UserError
+from ..errors import UserError
 from ..nn import wav2vec
-from ..nn.speech_encoders import SpeechEncoder, real_frames, subsampled
+from ..nn.ctc_loss import batch_targets, ctc_loss, unit_count
+from ..nn.speech_encoders import SpeechEncoder, subsampled
 from ..text import ctc
 from ..text.scoring import Normalizer, error_counts, scored_text
 from ..text.units import Kind, Units, read_lexicon
@@ -76,32 +76,17 @@ def _checked(
     states_in: Callable[[int], int],
     augmentation: Augmentation | None,
 ) -> Sample:
-    """Only training has an `augmentation`. Validation scores a text that cannot be spelt or aligned, without a loss."""
+    """Only training has an `augmentation`."""
     audio = sample["audio"].resampled(fbank.RATE)
-    try:
-        symbols = [symbol for _, own in units.words(sample["text"]) for symbol in own]
-    except KeyError as error:
-        raise BadSample(f"the lexicon lacks {error}") from None
-    targets = [units.numbers.get(symbol, 0) for symbol in symbols]
-    fault = f"the vocabulary lacks {symbols[targets.index(0)]!r}" if 0 in targets else ""
-    if (needed := ctc.frames_needed(targets)) > (states := states_in(len(audio.wave))):
-        fault = f"its text needs {needed} frames, and its {audio.seconds:.2f} s make {states}"
-    if augmentation:
-        if fault or not targets:
-            raise BadSample(fault or "it has no text; prepare fills that in with --transcribe")
-        audio = augmentation(audio, rng, shortest=audio.seconds * (needed + 2) / states)
-    reference = " ".join(symbols) if units.kind == "phonemes" else sample["text"]
-    return {
-        "wave": audio.wave,
-        "targets": np.array(targets * (not fault), np.int64),
-        "fits": not fault,
-        "text": reference,
-    }
+    targets, text = units.targets(sample["text"], states := states_in(len(audio.wave)), training=bool(augmentation))
+    if augmentation and targets:
+        audio = augmentation(audio, rng, shortest=audio.seconds * (ctc.frames_needed(targets) + 2) / states)
+    return {"wave": audio.wave, "targets": targets, "text": text}
 
 # %% ../../nbs/tasks/ctc.ipynb #33b25849
-def _collate(samples: list[Sample]) -> tuple[Tensor, Tensor, Tensor, Tensor, list[str]]:
-    waves, targets, fits, texts = ([each[name] for each in samples] for name in ("wave", "targets", "fits", "text"))
-    return stacked(waves), torch.tensor(list(map(len, waves))), padded(targets, ctc.BLANK), torch.tensor(fits), texts
+def _collate(samples: list[Sample]) -> tuple[Tensor, Tensor, Tensor, list[str]]:
+    waves, targets, texts = ([each[name] for each in samples] for name in ("wave", "targets", "text"))
+    return stacked(waves), torch.tensor(list(map(len, waves))), batch_targets(targets), texts
 
 # %% ../../nbs/tasks/ctc.ipynb #a596c50b
 def _info(data: Sources, model: Mapping[str, Any], lexicon: str, before: Mapping[str, Any]) -> dict[str, Any]:
@@ -157,7 +142,7 @@ def load_datasets(
 
 # %% ../../nbs/tasks/ctc.ipynb #da3f91ac
 class Recogniser(nn.Module):
-    """A batch is `waves` (batch, samples), their `samples`, `targets` (batch, units), which of those `fit`, texts."""
+    """A batch is `waves` (batch, samples), their `samples`, `targets` (batch, units), and texts."""
 
     def __init__(self, encoder: Any, tunables: Tunables, info: Mapping[str, Any], normalizer: str) -> None:
         super().__init__()
@@ -180,26 +165,22 @@ class Recogniser(nn.Module):
     def scores(self, waves: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probabilities of (batch, frames, units), and each clip's frames."""
         if self.config:
-            frames = samples.new_tensor([wav2vec.state_count(self.config, each) for each in samples.tolist()])
-            x = self._masked(wav2vec.front_end(self.encoder, waves, samples, self.standardise), frames)
-            x = wav2vec.transform(self.encoder, x, real_frames(frames, x.shape[1]))
+            x, frames = wav2vec.convolved(self.encoder, waves, samples, self.standardise)
+            x = wav2vec.layers(self.encoder, self._masked(wav2vec.projected(self.encoder, x), frames), frames)[-1]
         else:
             frames, features = fbank.frame_count(samples), fbank.normalised(waves, self.info["bands"])
             x = self.encoder(self._masked(features.to(self.head.weight.dtype), frames), frames)
             frames = subsampled(frames, self.encoder.factor)
         return self.head(x).float().log_softmax(dim=2), frames
 
-    def forward(
-        self, waves: Tensor, samples: Tensor, targets: Tensor, fit: Tensor, texts: Any
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, waves: Tensor, samples: Tensor, targets: Tensor, texts: Any) -> tuple[Tensor, Tensor]:
         """The log-probabilities, and the loss for each unit."""
-        (scores, frames), lengths = self.scores(waves, samples), (targets != ctc.BLANK).sum(dim=1)
-        losses = functional.ctc_loss(scores.transpose(0, 1), targets, frames, lengths, reduction="none")
-        return scores, (losses * fit).sum() / self.loss_counts(waves, samples, targets, fit, texts).clamp(min=1)
+        scores, frames = self.scores(waves, samples)
+        return scores, ctc_loss(scores, frames, targets)
 
-    def loss_counts(self, waves: Tensor, samples: Tensor, targets: Tensor, fit: Tensor, texts: Any) -> Tensor:
-        """The units of the texts that fit. An empty one counts as one."""
-        return ((targets != ctc.BLANK).sum(dim=1).clamp(min=1) * fit).sum()
+    def loss_counts(self, waves: Tensor, samples: Tensor, targets: Tensor, texts: Any) -> Tensor:
+        """The units of the texts that fit."""
+        return unit_count(targets)
 
     def import_weights(self, source: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """New units come after those that were learnt, and keep their initial rows."""
@@ -231,10 +212,10 @@ class Recogniser(nn.Module):
         """Each clip's transcript, and its errors."""
         written = [self.units.text(self._decoded(row, beam_size)) for row in self._rows(batch[0], batch[1])]
         if self.units.kind != "phonemes":
-            return [scored_text(*pair, normalizer or self.normalizer) for pair in zip(batch[4], written, strict=True)]
+            return [scored_text(*pair, normalizer or self.normalizer) for pair in zip(batch[3], written, strict=True)]
         return [
             {"reference": text, "hypothesis": own, "per": error_counts(text, own, "none")["wer"]}
-            for text, own in zip(batch[4], written, strict=True)
+            for text, own in zip(batch[3], written, strict=True)
         ]
 
     def transcribe(self, clips: Sequence[Audio]) -> list[str]:
@@ -324,10 +305,8 @@ def make_model(
     if size:
         network = SpeechEncoder(architecture, size, fbank.BANDS, subsampling, tunables.dropout)
     else:
-        network = build_model("AutoModel", info["encoder"], not getattr(dataset, "stored", False))
-        network.lr_scale, network.masked_spec_embed, network.config.layerdrop = tunables.encoder_lr_scale, None, 0
-        for part in (network.feature_projection, network.encoder):  # the convolutions stay as they are
-            part.requires_grad_(True)
+        network = wav2vec.trainable(build_model("AutoModel", info["encoder"], not getattr(dataset, "stored", False)))
+        network.lr_scale = tunables.encoder_lr_scale
     model = Recogniser(network, tunables, info, normalizer)
     for module in model.modules():
         if isinstance(module, nn.LayerNorm):

@@ -52,7 +52,7 @@ FINETUNE_DEFAULTS = {"lr0": 3e-4, "warmup_steps": 100}
 MAX_SECONDS, FRAME_RATE, PREVIEW_SECONDS = 30, 75, 6
 Size = Literal["micro", "tiny-narrow", "tiny", "base", "base-deep", "base-wide", "small/2", "small", "medium"]
 SURVEY_SAMPLES = 50_000  # from which the voices are averaged
-GUIDANCE = 2.0  # for a model that has learnt to do without a speaker
+GUIDANCE = 1.0  # for a model that has learnt to do without a speaker
 
 # %% ../../nbs/tasks/s2a.ipynb #c9ab2aec
 @dataclass
@@ -276,7 +276,7 @@ class S2A(SemanticToAcoustic):
         seed: int | None = None,  # repeats the result
         temperature: float = 0.7,  # 0 takes the likeliest token
         top_k: int | None = None,  # draw from only this many tokens
-        guidance: float | None = None,  # how hard the voice is pressed; by default 2 after --speaker-dropout
+        guidance: float | None = None,  # how hard the voice is pressed; by default 1 after --speaker-dropout
         quantizer: str = "",  # the run or file that makes the semantic tokens, for a model that does not say
     ) -> Audio:
         """Say the words of a recording again, in another voice."""

@@ -14,8 +14,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from ..errors import UserError, first_line, require
+from ..errors import BadSample, UserError, first_line, require
 from ..files import read_text
+from .ctc import frames_needed
 from .scoring import normalise
 
 # %% ../../nbs/text/units.ipynb #9488713f
@@ -108,6 +109,23 @@ class Units:
         return list(
             zip(words, _pieces(self._model).encode(words, out_type=str, num_threads=1) if words else [], strict=True)
         )
+
+    def targets(self, text: str, frames: int, training: bool) -> tuple[list[int] | None, str]:
+        """The numbers to be laid over `frames`, and the text to score against.
+
+        A text that does not fit is a `BadSample` in training; otherwise it is scored, and has no numbers.
+        """
+        try:
+            symbols = [symbol for _, own in self.words(text) for symbol in own]
+        except KeyError as error:
+            raise BadSample(f"the lexicon lacks {error}") from None
+        numbers = [self.numbers.get(symbol, 0) for symbol in symbols]
+        fault = f"the vocabulary lacks {symbols[numbers.index(0)]!r}" if 0 in numbers else ""
+        if (needed := frames_needed(numbers)) > frames:
+            fault = f"its text needs {needed} frames, and its audio makes {frames}"
+        if training and (fault or not numbers):
+            raise BadSample(fault or "it has no text; prepare fills that in with --transcribe")
+        return None if fault else numbers, " ".join(symbols) if self.kind == "phonemes" else text
 
     def spelt(self, numbers: Sequence[int]) -> list[tuple[str, list[str]]]:
         """The same for what a model wrote. Each phoneme is a word."""

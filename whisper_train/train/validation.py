@@ -127,7 +127,7 @@ def validate(task: TrainingTask, workers: int, stop: Callable[[], bool], batches
             totals = _losses(task, _steps(task, feed, workers, stop, result, batches), result, at_once)
             if scored and not at_once:
                 _add_rows(task, _steps(task, scored, workers, stop, Validation(), batches), scored, totals, batches)
-        terms, metrics, rows = summed(task.peers.gather(totals))
+        terms, metrics, rows = summed(task.peers.gather(totals), task.model)
         if rows:
             result.tables["scores" if len(sets) == 1 else f"scores-{name}"] = list(
                 map(shown, worst_first(rows)[:TABLE_ROWS])
