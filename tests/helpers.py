@@ -53,12 +53,12 @@ def _launcher():
     )
 
 
-def _launched(words):
+def _launched(words, env):
     with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
         request = {
             "words": words,
             "folder": os.getcwd(),
-            "environment": dict(os.environ),
+            "environment": dict(os.environ) | env,
             "out": out.name,
             "err": err.name,
         }
@@ -69,10 +69,11 @@ def _launched(words):
 def run(*words, code=0, env=None, program=PROGRAM, **options):
     """Run a command line to its end, and hold it to the rules for every command.
 
-    With an `env`, it starts from nothing.
+    With an `env` that libraries read when they are imported, it starts from nothing.
     """
-    if env is None and program is PROGRAM and not options and sys.platform == "linux":
-        done = _launched(list(map(str, words)))
+    fresh = any(name.startswith(("HF_", "OMP_", "PYTHON", "LC_")) for name in env or {})
+    if not fresh and program is PROGRAM and not options and sys.platform == "linux":
+        done = _launched(list(map(str, words)), env or {})
     else:
         options |= {} if "input" in options else {"stdin": subprocess.DEVNULL}
         process = subprocess.run(

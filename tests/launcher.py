@@ -3,6 +3,8 @@
 Each command is still a process of its own, with its own folder, environment, output and exit status.
 """
 
+import atexit
+import gc
 import importlib
 import json
 import os
@@ -17,8 +19,12 @@ for name in (
     "webdataset",
     "transformers.models.whisper.modeling_whisper",
     "transformers.pipelines",
+    "wandb",
+    "whisper_train.train.fit",
+    "whisper_train.prepare.dataset",
 ):
     importlib.import_module(name)
+gc.freeze()
 
 for line in sys.stdin:
     request = json.loads(line)
@@ -32,4 +38,9 @@ for line in sys.stdin:
     os.environ.update(request["environment"])
     sys.argv[1:], sys.path[0] = request["words"], request["folder"]
     signal.alarm(300)
-    runpy.run_module("whisper_train", run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module("whisper_train", run_name="__main__", alter_sys=True)
+    except SystemExit as ended:  # taking those libraries down again would take longer than most commands
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(ended.code or 0)

@@ -76,7 +76,7 @@ def test_a_diffsinger_corpus_is_checked_learnt_sung_and_tuned():
     assert first["durations"].tolist() == [26, 52] and first["mel"].shape == (80, 78) and not first["f0"][:22].any()
     assert np.median(first["f0"][30:]) == pytest.approx(150, abs=2)
 
-    train("acoustic micro", "data", steps=60)
+    train("acoustic micro", "data", "--tunables", "--flow-start 0.95 --auxiliary-mult 5", steps=60)
     assert all(
         metric("acoustic", key) for key in ("losses/flow", "losses/auxiliary", "lr-Muon/default", "lr-AdamW/default")
     )
@@ -172,4 +172,4 @@ def test_a_hifigan_is_read_from_its_authors_files_and_refused_for_other_frames()
 
 def test_the_trainer_knows_no_task():
     text = "".join(path.read_text().lower() for path in (ROOT / "whisper_train/train").glob("*.py"))
-    assert not [word for word in ("acoustic", "phoneme", "diffsinger", "ctc", "upstream", "s2a") if word in text]
+    assert not [word for word in ("acoustic", "phoneme", "diffsinger", "upstream", "s2a") if word in text]

@@ -1011,6 +1011,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'whisper_train/nn/blocks.py'),
                                          'whisper_train.nn.blocks.repeated_blocks': ( 'nn/blocks.html#repeated_blocks',
                                                                                       'whisper_train/nn/blocks.py')},
+            'whisper_train.nn.cpu': { 'whisper_train.nn.cpu.keep_freed_memory': ( 'nn/cpu.html#keep_freed_memory',
+                                                                                  'whisper_train/nn/cpu.py')},
             'whisper_train.nn.ctc_loss': { 'whisper_train.nn.ctc_loss.batch_targets': ( 'nn/ctc_loss.html#batch_targets',
                                                                                         'whisper_train/nn/ctc_loss.py'),
                                            'whisper_train.nn.ctc_loss.ctc_loss': ( 'nn/ctc_loss.html#ctc_loss',

@@ -57,8 +57,10 @@ def open_model(parser: Parser, words: Sequence[str]) -> tuple[dict[str, Any], An
     early.add_argument("--ema", action="store_true")
     known, rest = early.parse_known_args([word for word in words if word != "--json"])
     run = rest[0] if rest and not rest[0].startswith("-") else parser.read(words)["run"]
+    from whisper_train.nn.cpu import keep_freed_memory
     from whisper_train.runs.models import read_stored, rebuild
 
+    keep_freed_memory()
     stored, device = read_stored(run), device_of(known.device or "auto")
     return stored, rebuild(stored, run, device, ema=known.ema), device
 

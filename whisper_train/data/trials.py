@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import console
 from ..audio.io import EXTENSIONS
 from ..errors import UserError
 from ..files import read_text
@@ -69,11 +70,10 @@ def read_trials(path: str, keys: Sequence[str]) -> Trials:
 
 # %% ../../nbs/data/trials.ipynb #4aeae485
 def equal_error_rate(scores: NDArray[Any], same: NDArray[Any]) -> float:
-    """Where the rates of false acceptance and of false rejection cross."""
+    """Where the rates of false acceptance and of false rejection cross. It needs pairs of both kinds."""
     if same.all() or not same.any():
-        raise UserError(
-            "an EER needs pairs of one speaker and pairs of two.", "Score a larger set, with several speakers."
-        )
+        console.warn("there is no EER without pairs of one speaker and pairs of two. Score a larger set.")
+        return np.nan
     order = np.argsort(-scores)
     edges = np.r_[np.diff(scores[order]) != 0, True]  # no threshold parts equal scores
     accepted = np.r_[0, np.cumsum(~same[order])[edges] / (~same).sum()]

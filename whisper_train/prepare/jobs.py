@@ -91,7 +91,7 @@ class Worker:
 
     def _make_shards(self, job: Job, tell: Callable[[float], None]) -> dict[str, Any]:
         recordings = [Recording(**each) for each in self.store.read_lines(job.file("recordings")) or []]
-        notes, shards, used = Notes(), [], set[str]()
+        notes, shards, used, unusable = Notes(), [], set[str](), list[dict[str, str]]()
 
         def noted(clips: Iterator[Any]) -> Iterator[Any]:
             for clip in clips:
@@ -104,8 +104,9 @@ class Worker:
             note = replace(job, name=name).file("shards")
             if (shard := self.store.read_one(note)) is None:
                 shard = write_audio(self.store, job.split, f"{name}.tar", own, self.recogniser, tell)
-                self._add_sidecars(job.split, shard, tell)
+                shard["problems"] = list(map(asdict, self._add_sidecars(job.split, shard, tell)))
                 self.store.write_lines(note, [shard])
+            unusable += shard.pop("problems")
             shards.append(shard)
         problems = {key: asdict(problem) for key, problem in notes.problems.items()}
         sources = [
@@ -113,7 +114,12 @@ class Worker:
             | {"hash": notes.hashes.get(each.key, ""), "used": each.key in used, "problem": problems.get(each.key)}
             for each in recordings
         ]
-        return {"shards": shards, "sources": sources, "rejected": list(problems.values()), "pauses": notes.pauses}
+        return {
+            "shards": shards,
+            "sources": sources,
+            "rejected": [*problems.values(), *unusable],
+            "pauses": notes.pauses,
+        }
 
     def _do(self, job: Job, tell: Callable[[float], None]) -> dict[str, Any]:
         if job.shard is None:

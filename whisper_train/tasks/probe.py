@@ -67,7 +67,7 @@ def DEFAULTS(model_arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The training flags."""
     metric = KINDS[_head(model_arguments["head"])[0]][0]
     flags = {"lr0": 3e-3, "batch_size": 32, "epochs": 20, "clip_gradient_norm": 5, "score_samples": 2000}
-    # A set that has no pairs to verify is refused before the work.
+    # A set that has no pairs to verify is noticed before the work.
     return flags | {"monitored_metric": f"metrics/{metric}", "keep_best": 1, "validate_first": metric == "eer"}
 
 # %% ../../nbs/tasks/probe.ipynb #bcefc284

@@ -22,6 +22,7 @@ from lightning.pytorch.profilers import SimpleProfiler
 from .. import console
 from ..data.feed import is_dead_worker, worker_died
 from ..errors import Failure, UserError, first_line
+from ..nn.cpu import keep_freed_memory
 from ..parallel import exit_with_parent
 from ..runs import resume
 from ..runs.checkpoint import Checkpoint
@@ -111,6 +112,8 @@ def _set_up_process(request: Request) -> Hardware:
             os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or Lightning would choose again
     if hardware.accelerator == "cuda":
         torch.set_float32_matmul_precision("high")
+    if hardware.accelerator == "cpu":
+        keep_freed_memory()
     if hardware.is_child:
         exit_with_parent()
     return hardware

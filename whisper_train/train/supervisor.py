@@ -129,7 +129,8 @@ class Supervisor(pl.Callback):
 
     def _check_monitored_metric(self) -> None:
         """Score one batch now, rather than find a mistyped name at the first validation."""
-        keys = validation.validate(self.task, 0, lambda: False, batches=1).scores
+        with console.muted():
+            keys = validation.validate(self.task, 0, lambda: False, batches=1).scores
         if self.settings.monitored_metric not in [*keys, "train_loss"]:
             raise UserError(
                 f"--monitored-metric {self.settings.monitored_metric} is not logged by this task.",
