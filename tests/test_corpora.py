@@ -223,6 +223,7 @@ TEXTS = {"a": '"Quoted," she said; café', "b": "null", "é": "1.0"}
         'file_name,text\nwavs/a.wav,"""Quoted,"" she said; café"\n,\nwavs/b.wav,null\nwavs/é.wav,1.0\n',
         'sep=;\nTranscript;File Name;\n"""Quoted,"" she said; '
         'café";wavs\\a.wav;\nnull;wavs\\b.wav;\n1.0;wavs\\é.wav;\n',
+        'a|"""Quoted,"" she said; café"\nb|null\né|1.0',
         'PATH\tSentence\na\t"Quoted," she\xa0said; café\nb\tnull\né\t1.0\n',
         'a,"""Quoted,"" she said; café"\nb,null\né,1.0\n',
     ],

@@ -23,6 +23,7 @@ LAYERS = [
     ["data", "nn", "optim"],
     ["codecs"],
     ["runs"],
+    ["reports"],
     ["train", "tasks", "prepare"],
     ["pipelines"],
     ["api"],
@@ -53,8 +54,26 @@ def test_imports_go_down_only():
 
 
 def test_the_public_names_are_listed_in_the_manual():
-    names = ["Audio", "BadSample", "Shards", "Sources", "Synthesizer", "UserError", "describe_columns", "load_model"]
+    names = [
+        "Audio",
+        "BadSample",
+        "Shards",
+        "Sources",
+        "Synthesizer",
+        "UserError",
+        "describe_columns",
+        "load_model",
+        "train",
+    ]
     assert sorted(api.__all__) == names and all(f"`{name}" in (ROOT / "docs/tasks.md").read_text() for name in names)
+
+
+def test_the_flag_reference_is_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.setenv("COLUMNS", "120")
+    import write_flags
+
+    assert write_flags.page().split() == write_flags.PAGE.read_text().split(), "run: python scripts/write_flags.py"
 
 
 def test_the_manuals_task_trains():

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import console, remote
-from .models import add_device, add_options, devices_of, open_model, options_of, read_for
+from .models import RUN_HELP, add_device, add_options, devices_of, open_model, options_of, read_for
 from .parser import Parser, Result, command_parser
 from .quiet import quiet_libraries
 from ..data.manifest import SPLITS
@@ -28,7 +28,7 @@ def _parser() -> Parser:
         evaluate, epilog="With a RUN, --help also lists the flags of its task, such as --beam-size."
     )
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run folder (its best checkpoint), a checkpoint or a WhisperSpeech .model file")
+    add("run", metavar="RUN", help=RUN_HELP)
     add("--input-dir", help="the data and its arguments; by default the run's")
     add("--split", choices=SPLITS, help="by default test, or else validation")
     add(
@@ -72,7 +72,7 @@ def _data_arguments(arguments: Mapping[str, Any], stored: Mapping[str, Any]) -> 
 
     typed, start = arguments["input_dir"], "."
     if typed is None:
-        if stored.get("imported") or (config := read_config(_run_folder(arguments["run"]))) is None:
+        if "global_step" not in stored or (config := read_config(_run_folder(arguments["run"]))) is None:
             raise UserError(
                 f"{arguments['run']} is not in a run folder, so its data is not known.",
                 "Name the data with --input-dir.",
@@ -134,7 +134,8 @@ def _lines(result: Mapping[str, Any], metrics: Sequence[str]) -> list[str]:
 # %% ../../nbs/cli/evaluate.ipynb #6622089d
 def _write_rows(rows: list[dict[str, Any]], arguments: Mapping[str, Any], split: str) -> str | None:
     folder = _run_folder(arguments["run"])
-    path = Path(arguments["output"] or Path("." if remote.is_remote(folder) else folder, f"evaluation-{split}.jsonl"))
+    own = not remote.is_remote(folder) and os.path.exists(os.path.join(folder, "last.ckpt"))
+    path = Path(arguments["output"] or Path(folder if own else ".", f"evaluation-{split}.jsonl"))
     try:
         with atomic_write(path) as file:
             file.writelines(

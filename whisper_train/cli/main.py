@@ -21,6 +21,7 @@ from .commands import COMMANDS, train
 from .parser import PROGRAM, Result
 from .quiet import quiet_libraries
 from ..errors import UserError, suggest
+from ..parallel import PARENT, exit_with_parent
 
 # %% ../../nbs/cli/main.ipynb #95b47980
 def _finite(value: Any) -> Any:
@@ -37,6 +38,8 @@ def main(words: Sequence[str]) -> int:
     as_json, debug = "--json" in words, "--debug" in words
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a transcript may not fit the terminal's encoding
+    if parent := os.environ.pop(PARENT, ""):
+        exit_with_parent(int(parent))
     if not debug:
         quiet_libraries()
     try:

@@ -66,7 +66,7 @@ class Rows:
 # %% ../../nbs/data/table.ipynb #c9acff83
 def has_dotted_keys(fields: Sequence[str]) -> bool:
     """Whether the field names look like the tails of file names that had dots in them."""
-    return any(re.fullmatch(rf"(?!audio\.).*\d.*\.({'|'.join(EXTENSIONS)}|npy|json|txt)", name) for name in fields)
+    return any(re.fullmatch(rf"(?!(audio|f0)\.).*\d.*\.({'|'.join(EXTENSIONS)}|npy|json|txt)", name) for name in fields)
 
 # %% ../../nbs/data/table.ipynb #d426470c
 def _rows_in(hashes: NDArray[np.uint64], index: Index) -> NDArray[np.intp]:

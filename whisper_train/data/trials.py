@@ -65,7 +65,9 @@ def read_trials(path: str, keys: Sequence[str]) -> Trials:
                 f"{path}, line {number}: {unknown[0]} {cause}.", "Check --split, and write more of its path."
             )
         trials.append((places[names[0]], places[names[1]], _VERDICTS[words[0].lower()]))
-    one, other, same = np.array(trials, np.int64).reshape(-1, 3).T
+    if not trials:
+        raise UserError(f"{path} is empty.", "Write a trial on each line.")
+    one, other, same = np.array(trials, np.int64).T
     return one, other, same.astype(bool)
 
 # %% ../../nbs/data/trials.ipynb #4aeae485

@@ -6,7 +6,6 @@
 __all__ = ['COLUMNS', 'RECOGNISER', 'SAMPLES', 'Listening', 'score_generated']
 
 # %% ../../nbs/pipelines/generated.ipynb #1a2a23fd
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,8 +25,7 @@ from ..data.shards import Shards
 from ..errors import UserError
 from ..nn.sampling import Sampling
 from .speech import semantic_tokens
-from ..runs.checkpoint import LAST
-from ..runs.models import load_model
+from ..runs.models import is_stored, load_model
 from ..runs.scores import Row
 from ..text.scoring import error_counts
 
@@ -46,7 +44,7 @@ class Listening:
 
 # %% ../../nbs/pipelines/generated.ipynb #a538731a
 def _listener(name: str, device: str) -> Callable[[list[Audio], list[str | None]], list[str]]:
-    if name.endswith(".ckpt") or os.path.exists(os.path.join(name, LAST)):
+    if is_stored(name):
         model: Any = load_model(name, device)
         if not hasattr(model, "transcribe"):
             raise UserError(f"{name} does not transcribe.", "Give a Whisper, or a run of ctc or whisper.")

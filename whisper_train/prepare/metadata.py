@@ -8,6 +8,7 @@ __all__ = ['Cells', 'read_table']
 # %% ../../nbs/prepare/metadata.ipynb #f20c1d64
 import csv
 import io
+import re
 from collections.abc import Callable, Mapping
 from difflib import SequenceMatcher
 
@@ -43,7 +44,7 @@ def _csv_rows(text: str, separator: str, path: str, first_line: int) -> Cells:
 
 # %% ../../nbs/prepare/metadata.ipynb #00784bbe
 def _rows(lines: list[str], separator: str, path: str, first_line: int) -> Cells:
-    """With `|` a quote is text, unless the ids are quoted too. With tabs it is text if it cannot be CSV's."""
+    """With `|` a quote is text, unless a spreadsheet has quoted values. With tabs it is text if it cannot be CSV's."""
     plain = [(number, line.split(separator)) for number, line in enumerate(lines, first_line)]
     if separator == "|":
         quoted = [cells[0] for _, cells in plain if cells[0].startswith('"')]
@@ -54,7 +55,12 @@ def _rows(lines: list[str], separator: str, path: str, first_line: int) -> Cells
                 "quotes or separators.",
                 "Go back to the original, or import it with | as the only separator and save that.",
             )
-        if len(quoted) < sum(bool(line.strip(" |")) for line in lines):
+        whole = (
+            r'(?:^|\|)"[^"|]*(?:(?:""[^"|]*)+|\n[^"|]*)"(?=\||$)'  # a value with doubled quotes or a line break in it
+        )
+        if not re.search(whole, "\n".join(lines), re.MULTILINE) and len(quoted) < sum(
+            bool(line.strip(" |")) for line in lines
+        ):
             return plain
     try:
         rows = _csv_rows("\n".join(line.rstrip(" ") for line in lines), separator, path, first_line)

@@ -25,8 +25,7 @@ from ..errors import UserError
 from ..files import digest
 from ..nn import wav2vec, whisper
 from ..protocol import import_file
-from . import checkpoint
-from .models import read_stored, rebuild, unloaded
+from .models import is_stored, read_stored, rebuild, unloaded
 
 # %% ../../nbs/runs/upstreams.ipynb #8baabc46
 RATE = 16_000
@@ -40,7 +39,7 @@ def describe_upstream(name: str) -> dict[str, Any]:
     if name.endswith(".py"):
         path = Path(import_file(Path(name).expanduser(), "upstream").__file__ or "")
         return {"kind": "file", "name": str(path), "source": digest(path.read_text())}
-    if name.endswith(".ckpt") or remote.is_remote(name) or os.path.isfile(os.path.join(name, checkpoint.LAST)):
+    if is_stored(name):
         stored = read_stored(name)
         own = {part: stored[part] for part in ("task", "model_arguments", "tunables", "info")}
         return {"kind": "run", "name": name if remote.is_remote(name) else os.path.abspath(name), **own}

@@ -41,7 +41,7 @@ def _segment(row: Any, where: str) -> Segment:
     phonemes, durations = read_durations(row["ph_seq"], row["ph_dur"])
     try:
         f0 = np.array(row["f0_seq"].split() if isinstance(row["f0_seq"], str) else row["f0_seq"], float).ravel()
-        offset, timestep = float(row.get("offset") or 0), float(row["f0_timestep"])
+        offset, timestep = float(row.get("offset", 0)), float(row["f0_timestep"])
     except (TypeError, ValueError):
         raise BadSample("its f0_seq, f0_timestep or offset is not made of numbers") from None
     if not (

@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from ..errors import Failure, UserError, first_line
 from ..nn.cpu import keep_freed_memory
 from ..parallel import exit_with_parent
 from ..runs import resume
-from ..runs.checkpoint import Checkpoint
+from ..runs.checkpoint import BEST, Checkpoint
 from ..runs.folder import open_run
 from ..runs.history import History, Keeper
 from ..runs.identity import Identity
@@ -159,7 +159,7 @@ def _open(
         console.say(f"Resuming from step {history.step:,}" + (f": {'; '.join(changes)}." if changes else "."))
     elif not job.settings.run_name:
         resume.explain_new_run(run.location, job.identity)
-    return keeper, Reporter(job, run, tracker, history.step), stored
+    return keeper, stack.enter_context(closing(Reporter(job, run, tracker, history.step))), stored
 
 # %% ../../nbs/train/fit.ipynb #091f5821
 def _supervise(supervisor: Supervisor, hardware: Hardware) -> None:
@@ -183,8 +183,10 @@ def _say_how_it_ended(supervisor: Supervisor, reporter: Reporter) -> None:
         console.record(f"error: {supervisor.error}")
     elif history.finished(supervisor.job.total_steps):
         record.conclude(supervisor.job, reporter.run.location, history, supervisor.keeper)
+        if supervisor.job.settings.wandb_artifact:
+            reporter.tracker.log_model(reporter.run.path / BEST)
         if reporter.previews:
-            verb = "listen" if reporter.previews[0].endswith(".wav") else "look"
+            verb = "listen" if reporter.previews[0].endswith(".wav") else "see"
             origin = f" (sample {reporter.preview_key})" if reporter.preview_key else ""
             console.say(f"{verb:<8} {reporter.previews[0]}{origin}")
     else:

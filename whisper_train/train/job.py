@@ -86,6 +86,12 @@ class Job:
             [{name: feed.fingerprint for name, feed in each.items()} for each in (self.validation, self.scored)]
         )[:16]
 
+    @property
+    def data_summary(self) -> dict[str, dict[str, Any]]:
+        """The size of each set, where that is known."""
+        feeds = {"train": self.feed, **self.validation}
+        return {name: {"samples": feed.samples, "seconds": feed.seconds} for name, feed in feeds.items()}
+
     def make_schedule(self, model: nn.Module) -> Schedule:
         """The optimisers for `model`'s parameters as they now lie, under their schedule."""
         settings = self.settings

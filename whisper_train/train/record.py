@@ -22,6 +22,7 @@ from typing import Any
 from .. import console, remote
 from ..data.indexed import IndexedFeed
 from ..files import atomic_write
+from ..reports import page
 from ..runs.checkpoint import BEST
 from ..runs.folder import RunFolder, read_config
 from ..runs.history import History, Keeper
@@ -80,6 +81,7 @@ def make_config(job: Job, hardware: Hardware, run: RunFolder, step: int) -> dict
         "tunables": as_plain(request.tunable_values),
         "identity": asdict(job.identity),
         "task": shlex.join([request.task.reference, *words_of(job.settings.task, "--task")[1:]]),
+        "data": job.data_summary,
         "data_fingerprint": job.feed.fingerprint,
         "exact": job.feed.exact,
         "hardware": {
@@ -91,7 +93,7 @@ def make_config(job: Job, hardware: Hardware, run: RunFolder, step: int) -> dict
         "versions": _versions(),
         "git": keep_source(job, run, step),
         "working_directory": os.getcwd(),
-        "wandb_id": earlier.get("wandb_id") or secrets.token_hex(6),
+        "wandb_id": earlier.get("wandb_id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
     }
 
 # %% ../../nbs/train/record.ipynb #d6fe3794
@@ -170,6 +172,7 @@ def conclude(job: Job, location: str, history: History, keeper: Keeper) -> None:
             f"best     {remote.join(location, BEST)} ({metric} {ranked[0]['scores'][metric]:.4f}, step "
             f"{ranked[0]['step']:,})"
         )
+    console.say(f"report   {remote.join(location, page.NAME)}")
     longer = [
         "--config",
         remote.join(location, "config.json"),

@@ -15,6 +15,7 @@ from ..runs import checkpoint
 from ..runs.checkpoint import Checkpoint
 from ..runs.history import History
 from ..runs.models import load_weights
+from ..settings import typed_flags
 from .job import as_plain
 from .module import TrainingTask
 from .peers import laid_out_like, whole
@@ -45,6 +46,8 @@ def capture(task: TrainingTask, history: History) -> Checkpoint:
         "tunables": as_plain(request.tunable_values),
         "info": job.info,
         "identity": asdict(job.identity),
+        "data": job.data_summary,
+        "flags": typed_flags(job.settings, request.origins),
         "history": vars(history),
         "next_rates": task.schedule.rates(),
         "state_dict": gather_tensors(task, task.model.state_dict(prefix=checkpoint.PREFIX)),

@@ -273,6 +273,7 @@ class Supervisor(pl.Callback):
         if self.reporter:
             self.reporter.run.save(contents)
             self.keeper.arrange(self.history)
+            self.reporter.write_page()
             if self.reporter.run.mirror:
                 self.reporter.run.mirror.request()
         self._saved, self._saved_at = (self.history.step, self.history.validated), time.perf_counter()

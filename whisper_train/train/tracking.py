@@ -67,9 +67,10 @@ class Tracker:
                     "resume": "allow" if mode == "online" else None,
                     "entity": site.load().wandb_entity or None,
                 }
-                self.run = wandb.init(
-                    project=project_name(settings, task), name=name, id=run_id, dir=folder, settings=quiet, **options
-                )
+                project = (
+                    None if os.environ.get("WANDB_SWEEP_ID") else project_name(settings, task)
+                )  # a sweep has its own
+                self.run = wandb.init(project=project, name=name, id=run_id, dir=folder, settings=quiet, **options)
                 self.run.config.update(config, allow_val_change=True)
                 self.run.define_metric("*", step_metric="step")  # W&B's own step cannot go back to a checkpoint
                 self.line = (
@@ -103,6 +104,12 @@ class Tracker:
                 return value
 
             self.run.log({"step": step} | {key: shown(value) for key, value in values.items()})
+
+    def log_model(self, path: Path) -> None:
+        """Store a checkpoint as an artifact."""
+        if self.run is not None and path.exists():
+            with self._guarded():
+                self.run.log_artifact(str(path), name=f"model-{self.run.id}", type="model")
 
     def finish(self, exit_code: int, seconds: float) -> None:
         """End the run and its two helper processes, waiting at most `seconds` for an upload."""
