@@ -19,7 +19,6 @@ for name in (
     "webdataset",
     "transformers.models.whisper.modeling_whisper",
     "transformers.pipelines",
-    "wandb",
     "whisper_train.train.fit",
     "whisper_train.prepare.dataset",
 ):

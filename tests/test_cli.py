@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import PROGRAM, ROOT, TASKS, refused, run, toy
 
 from whisper_train.api import UserError
@@ -86,7 +87,8 @@ def test_random_tunables_follow_the_seed_and_spare_what_is_typed():
     )
     assert first == again and first.init_std != other.init_std and first.output_mult == 1
     assert request(task="s2a --size small").model_arguments == request(task="s2a small").model_arguments
-    assert request(task="s2a small", load_from="run").settings.lr0 == 3e-4
+    torch.save({"format": "whisper_train.checkpoint", "version": 1, "task": {"name": "s2a"}}, "run.ckpt")
+    assert request(task="s2a small", load_from="run.ckpt").settings.lr0 == 3e-4
 
 
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_plain_lines(data):
