@@ -24,7 +24,7 @@ def scales(task, heads: int, seed: int) -> dict[tuple[str, int], float]:
         if task is s2a
         else (torch.randint(1, 256, (4, 12)), torch.zeros(4).long(), torch.full((4,), 15.0), stoks)
     )
-    model, seen, found = task.make_model("tiny", heads=heads), {}, {}
+    model, seen, found = task.make_model("tiny", heads=heads).eval(), {}, {}  # training gives no logits on a CPU
     last = model.decoder.layers[-1]
     for name, part in {
         "encoder": model.encoder[-1],

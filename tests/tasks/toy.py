@@ -105,6 +105,10 @@ class Toy(nn.Module):
         return {"weights": self.head.weight, "rows": [{"key": key} for key in batch[2]], "noise": np.eye(4)}
 
 
+if os.environ.get("TOY_NO_HOOK"):  # with it, the host must know after each step whether it was taken
+    del Toy.after_optimizer_step
+
+
 def make_model(
     width: int = 16,
     dropout: float = 0.2,

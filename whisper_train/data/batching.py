@@ -6,6 +6,7 @@
 __all__ = ['Ints', 'MAX_CAPACITY', 'LENGTH_NOISE', 'Batching', 'Share']
 
 # %% ../../nbs/data/batching.ipynb #1fbabf78
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -86,7 +87,17 @@ class Share:
 
     rank: int = 0
     world: int = 1
+    pass_seconds: float | None = None  # a batch with more audio than this goes through the model in parts
 
     def slices(self, samples: int, accumulate: int) -> list[range]:
         """This rank's part of each batch of a step. Parts are dealt like cards, so they match in size and length."""
         return [range(batch + self.rank * accumulate, samples, accumulate * self.world) for batch in range(accumulate)]
+
+    def passes(self, seconds: Sequence[float], accumulate: int) -> list[range]:
+        """The `slices` of a step whose samples last `seconds`, each cut into even runs of at most `pass_seconds`."""
+        passes = []
+        for part in self.slices(len(seconds), accumulate):
+            longest = max((seconds[each] for each in part), default=0)
+            runs = -(-len(part) // max(1, int(self.pass_seconds / longest))) if self.pass_seconds and longest else 1
+            passes += [part[len(part) * run // runs : len(part) * (run + 1) // runs] for run in range(runs)]
+        return passes

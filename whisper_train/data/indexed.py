@@ -17,7 +17,7 @@ from .columns import Sample
 from .feed import Feed, Step, collated, load, transformed, worker_place
 from .fetch import Fetcher
 from .layouts import Split
-from .plan import WINDOW_SAMPLES, WINDOW_STEPS, Piece, Plan
+from .plan import WINDOW_SAMPLES, WINDOW_STEPS, Piece, Plan, Window
 from .shards import Shards
 from .staging import Indexed, Stage
 from .table import Table
@@ -118,25 +118,27 @@ class IndexedFeed(Feed):
         self.fetcher.keep_only(piece[:2] for piece in self.plan.window(step).pieces)
         return keys
 
-    def largest_step(self) -> int:
-        """The step with the most padded audio among the first window and the window of the longest sample."""
+    def _telling_windows(self) -> list[Window]:
+        """The first window, and that of the longest sample."""
         source = int(np.argmax([table.longest.max() for table in self.tables]))
         wanted, step = (source, int(self.tables[source].longest.argmax())), 1
-        costs: dict[int, tuple[float, float]] = {}
-        while step <= self.steps_in(1):
-            found = wanted in [piece[:2] for piece in self.plan.pieces(step)]
-            if found or step == 1:
-                window = self.plan.window(step)
-                for number, chosen in enumerate(window.steps, window.first_step):
-                    longest = float(window.seconds[chosen].max())
-                    costs[number] = (
-                        len(chosen) * longest * (1 + longest / 30),
-                        len(chosen),
-                    )  # attention grows faster than length
-            if found:
-                break
+        while step <= self.steps_in(1) and wanted not in [piece[:2] for piece in self.plan.pieces(step)]:
             step = self.plan.next_window(step)
+        return [self.plan.window(each) for each in sorted({1, step})]
+
+    def largest_step(self) -> int:
+        """The step with the most padded audio in those windows."""
+        costs: dict[int, tuple[float, float]] = {}
+        for window in self._telling_windows():
+            for number, chosen in enumerate(window.steps, window.first_step):
+                longest = float(window.seconds[chosen].max())  # attention grows faster than length
+                costs[number] = len(chosen) * longest * (1 + longest / 30), len(chosen)
         return max(costs, key=lambda number: costs[number])
+
+    def extremes(self) -> list[tuple[Sample, float]]:
+        """A shortest and a longest good sample, as the model gets them, with their seconds."""
+        windows = self._telling_windows()
+        return [self._first_good(windows[0], 1), self._first_good(windows[-1], -1)]
 
     def padding(self) -> float:
         """The part of the first window's batches that is padding."""
@@ -180,7 +182,7 @@ class IndexedFeed(Feed):
 
     def _read_step(self, number: int, share: Share) -> Step:
         planned, step = self.plan.samples(number), Step()
-        for part in share.slices(len(planned), self.batching.accumulate):
+        for part in share.passes([length * self.timed for *_, length in planned], self.batching.accumulate):
             samples, keys, seconds = [], [], []
             for (source, shard, lap, _, _), row, length in map(planned.__getitem__, part):
                 try:
@@ -199,18 +201,19 @@ class IndexedFeed(Feed):
                 step.add(collated(self.dataset, [self._spare_sample(number)]), [])
         return step
 
-    def _spare_sample(self, number: int) -> Sample:
-        """A short, good sample for a dummy batch."""
-        window, faults = self.plan.window(number), []
-        for position in np.argsort(window.seconds) if self._spare is None else ():
+    def _first_good(self, window: Window, direction: int) -> tuple[Sample, float]:
+        """The shortest good sample of `window`, or with a `direction` of -1 the longest, and its seconds."""
+        faults = []
+        for position in np.argsort(window.seconds)[::direction]:
             piece = window.pieces[window.piece[position]]
             try:
-                self._spare = transformed(
-                    self.dataset, self.fetcher.read(piece.source, piece.shard, window.row[position]), self.seed, 0
-                )
-                break
+                sample = self.fetcher.read(piece.source, piece.shard, window.row[position])
+                return transformed(self.dataset, sample, self.seed, 0), float(window.seconds[position])
             except BadSample as error:
                 faults.append(str(error))
-        if self._spare is None:
-            raise too_many_bad(len(faults), self.bad_sample_budget, faults)
+        raise too_many_bad(len(faults), self.bad_sample_budget, faults)
+
+    def _spare_sample(self, number: int) -> Sample:
+        """A short, good sample for a dummy batch."""
+        self._spare = self._spare or self._first_good(self.plan.window(number), 1)[0]
         return dict(self._spare)

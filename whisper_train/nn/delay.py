@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from . import cpu
+
 # %% ../../nbs/nn/delay.ipynb #1531192b
 CODES = 1024
 PAD, START = CODES, CODES + 1
@@ -69,7 +71,20 @@ class CodeHead(nn.Module):
         super().__init__()
         self.splitter = nn.Sequential(nn.Linear(width, quantizers * width), nn.GELU())
 
+    def _states(self, x: Tensor) -> Tensor:
+        states: Tensor = self.splitter(x.flatten(0, 1))
+        return states.view(len(states), -1, x.shape[-1]).transpose(0, 1)
+
     def forward(self, x: Tensor, tables: Tensor, scale: float) -> Tensor:
         """(batch, positions, width) to logits of (quantizers, batch, positions, 1026)."""
-        states = (self.splitter(x) * scale).view(-1, len(tables), x.shape[-1]).transpose(0, 1)
-        return torch.bmm(states, tables.transpose(1, 2)).view(len(tables), *x.shape[:2], -1)
+        return torch.bmm(self._states(x) * scale, tables.mT).view(len(tables), *x.shape[:2], -1)
+
+    def losses(self, x: Tensor, tables: Tensor, scale: float, targets: Tensor) -> tuple[Tensor | None, Tensor]:
+        """The logits, unless it is quicker to do without, and each codebook's summed loss. `PAD` is no target."""
+        if self.training and cpu.trains_here(x):
+            return None, cpu.summed_losses(self._states(x), tables * scale, targets, PAD)
+        logits = self(x, tables, scale)
+        losses = functional.cross_entropy(
+            logits.flatten(0, 2).float(), targets.flatten(), ignore_index=PAD, reduction="none"
+        )
+        return logits.transpose(0, 1), losses.view_as(targets).sum(dim=1)

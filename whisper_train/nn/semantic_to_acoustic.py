@@ -99,13 +99,14 @@ class SemanticToAcoustic(nn.Module):
         places = tokens.expand(len(x), -1).clamp(max=last)
         return x + memory.states.gather(1, places[:, :, None].expand_as(x))
 
-    def decode(self, sequence: Tensor, memory: Context) -> Tensor:
-        """Logits of (quantizers, batch, positions, 1026) for the position after each one of a delayed `sequence`."""
+    def decode(self, sequence: Tensor, memory: Context, targets: Tensor) -> tuple[Tensor | None, Tensor]:
+        """Logits of (batch, quantizers, positions, 1026) for what follows each position of a delayed `sequence`.
+
+        With them come each quantiser's losses for (quantizers, batch * positions) `targets`, summed.
+        """
         tables = self.embds()
-        logits: Tensor = self.head(
-            self.decoder(self._inputs(sequence, tables, memory), memory), tables, self.logit_scale
-        )
-        return logits
+        states = self.decoder(self._inputs(sequence, tables, memory), memory)
+        return self.head.losses(states, tables, self.logit_scale, targets)
 
     @torch.no_grad()
     def generate(

@@ -9,7 +9,9 @@ __all__ = ['Stack', 'Block', 'Decoder']
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..errors import UserError
@@ -46,6 +48,16 @@ class Stack:
     def decoder_layers(self) -> int:
         """The rest."""
         return 2 * self.depth - self.encoder_layers
+
+    def flops(self, given: NDArray[np.int64], written: NDArray[np.int64], causal_encoder: bool) -> float:
+        """Of the matrix products in a forward pass, for each sample's positions in the encoder and in the decoder.
+
+        Causal attention counts as half, since only that much is needed.
+        """
+        width, linear = float(self.width), 4 + 2 * self.ffn_mult
+        encoder = given * (linear * width + given * (1 if causal_encoder else 2))
+        decoder = written * ((linear + 2) * width + written + 2 * given) + given * 2 * width
+        return float(2 * width * (self.encoder_layers * encoder + self.decoder_layers * decoder).sum())
 
     @classmethod
     def of(cls, size: Sequence[int], typed: Sequence[int | None], encoder_depth_ratio: float) -> "Stack":

@@ -26,13 +26,14 @@ class Ema:
         }
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
-        """Take in the weights after `step`.
+    def update(self, step: int, taken: torch.Tensor) -> None:
+        """Take in the weights after `step`, if it was `taken`.
 
         Early on the decay is lower, so that the initial weights are soon forgotten.
         """
+        weight = taken.float() * (1 - min(self.decay, (1 + step) / (10 + step)))
         for name, average in self.weights.items():
-            average.lerp_(self.parameters[name].to(average.dtype), 1 - min(self.decay, (1 + step) / (10 + step)))
+            average.lerp_(self.parameters[name].to(average.dtype), weight.to(average.dtype))
 
     @contextmanager
     def applied(self) -> Iterator[None]:

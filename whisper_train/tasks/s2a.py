@@ -37,7 +37,7 @@ from ..data.sources import Sources
 from ..data.survey import survey
 from ..data.tokens import check_tokens
 from ..errors import BadSample, UserError, suggest
-from ..nn import delay, mup
+from ..nn import delay, gpu, mup
 from ..nn.sampling import Sampling
 from ..nn.semantic_to_acoustic import FRAMES_PER_TOKEN, SIZES, SemanticToAcoustic, Shape
 from ..nn.transformer import Stack
@@ -157,40 +157,42 @@ class S2A(SemanticToAcoustic):
     def __init__(self, shape: Shape, tunables: Tunables, info: Mapping[str, Any]) -> None:
         super().__init__(shape)
         self.tunables, self.info = tunables, info
+        self.cpu_pass_seconds = 64 if shape.stack.heads % 2 else 32  # threads share out heads, so keep their count even
         self._makers: dict[str, Any] = {}  # loaded when first needed, and no part of the model
         self._scores: Tensor | None = None  # (2, quantizers): right, and counted
         self._audible = "atoks" in info.get("columns", {})
 
-    def forward(self, stoks: Tensor, atoks: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor | dict[str, Tensor]]:
-        """Logits of (batch, quantizers, positions, 1026) in the delay pattern, and the loss."""
+    def forward(
+        self, stoks: Tensor, atoks: Tensor, speakers: Tensor
+    ) -> tuple[Tensor | None, Tensor | dict[str, Tensor]]:
+        """Logits of (batch, quantizers, positions, 1026) in the delay pattern, and the loss.
+
+        Training on a CPU gives no logits.
+        """
         memory, encoded = self.encode(*(self._corrupted(stoks, speakers) if self.training else (stoks, speakers)))
         sequence = delay.delayed(atoks[:, : self.shape.quantizers])
         given = sequence[:, :, :-1]
         if self.training and (chance := self.tunables.frame_dropout):
             given = given.masked_fill(torch.rand(given[:, :1].shape, device=given.device) < chance, delay.PAD)
-        logits = self.decode(given, memory)
         targets = sequence[:, :, 1:].transpose(0, 1).clamp(max=delay.PAD).flatten(1)
+        logits, sums = self.decode(given, memory, targets)
         real = (targets != delay.PAD).sum(dim=1)
-        losses = functional.cross_entropy(
-            logits.flatten(0, 2).float(), targets.flatten(), ignore_index=delay.PAD, reduction="none"
-        )
-        means = losses.view_as(targets).sum(dim=1) / real
-        if not self.training:
-            scores = torch.stack(
-                [((logits.flatten(1, 2).argmax(dim=-1) == targets) & (targets != delay.PAD)).sum(dim=1), real]
-            )
+        means = sums / real
+        if logits is not None and not self.training:
+            right = (logits.argmax(dim=-1).transpose(0, 1).flatten(1) == targets) & (targets != delay.PAD)
+            scores = torch.stack([right.sum(dim=1), real])
             self._scores = scores if self._scores is None else self._scores + scores
-            return logits.transpose(0, 1), means.mean()
+            return logits, means.mean()
         extra = self.tunables.q0_loss_mult - 1
         loss = (means.sum() + extra * means[0]) / (len(means) + extra)
         if not self.shape.causal_encoder:
-            return logits.transpose(0, 1), loss
+            return logits, loss
         guesses = functional.linear(self.hidden_to_emb(encoded[:, : stoks.shape[1]]), self.semantic_embedding.weight)
         guesses = guesses * self.logit_scale
         semantic = functional.cross_entropy(
             guesses.flatten(0, 1).float(), stoks.flatten(), ignore_index=self.shape.semantic_codes
         )
-        return logits.transpose(0, 1), {"acoustic": loss, "semantic": 0.1 * semantic}
+        return logits, {"acoustic": loss, "semantic": 0.1 * semantic}
 
     def _corrupted(self, stoks: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
         if chance := self.tunables.token_dropout:
@@ -203,6 +205,22 @@ class S2A(SemanticToAcoustic):
     def loss_counts(self, stoks: Tensor, atoks: Tensor, speakers: Tensor) -> dict[str, Tensor]:
         """Real frames, and for the causal encoder's term real semantic tokens."""
         return {"loss": (atoks[:, 0] != delay.PAD).sum(), "semantic": (stoks != self.shape.semantic_codes).sum()}
+
+    def round_lengths(self, stoks: Tensor, atoks: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The batch, padded so that the encoder and the decoder each get a round number of positions."""
+        return (
+            gpu.rounded(stoks, 1, self.shape.semantic_codes),
+            gpu.rounded(atoks, self.shape.quantizers - 1, delay.PAD),
+            speakers,
+        )
+
+    def flops(self, stoks: Tensor, atoks: Tensor, speakers: Tensor) -> float:
+        """Of a forward pass over the real tokens."""
+        shape, width = self.shape, self.shape.stack.width
+        given = (stoks != shape.semantic_codes).sum(dim=1).numpy() + 1
+        written = (atoks[:, 0] != delay.PAD).sum(dim=1).numpy() + shape.quantizers - 1
+        heads = 2 * written.sum() * shape.quantizers * width * (width + delay.CODES)
+        return float(heads) + shape.stack.flops(given, written, shape.causal_encoder)
 
     def get_metrics(self) -> dict[str, tuple[int, int]]:
         """The accuracy of each quantiser since the last call."""

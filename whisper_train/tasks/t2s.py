@@ -29,7 +29,7 @@ from ..data.sources import Sources
 from ..data.survey import survey
 from ..data.tokens import check_tokens
 from ..errors import BadSample, UserError
-from ..nn import mup
+from ..nn import gpu, mup
 from ..nn.text_to_semantic import SIZES, TEXT_POSITIONS, TOKEN_POSITIONS, Shape, TextToSemantic
 from ..nn.transformer import Stack
 from ..runs import whisperspeech
@@ -143,6 +143,8 @@ def load_datasets(
 class T2S(TextToSemantic):
     """A batch is `text` (batch, bytes), `languages` and `cps` (batch,), and `stoks` (batch, tokens)."""
 
+    cpu_pass_seconds = 64
+
     def __init__(self, shape: Shape, tunables: Tunables, info: Mapping[str, Any]) -> None:
         super().__init__(shape)
         self.tunables, self.info = tunables, info
@@ -167,6 +169,18 @@ class T2S(TextToSemantic):
     def loss_counts(self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor) -> dict[str, Tensor]:
         """Real tokens and stops, and for the causal encoder's term real bytes."""
         return {"loss": (stoks != IGNORED).sum() + len(stoks), "text": (text != 0).sum()}
+
+    def round_lengths(self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor) -> tuple[Tensor, ...]:
+        """The batch, padded so that the encoder and the decoder each get a round number of positions."""
+        text, stoks = gpu.rounded(text, 1, 0), gpu.rounded(stoks, 1, IGNORED)
+        return text[:, : TEXT_POSITIONS - 1].contiguous(), languages, cps, stoks[:, : TOKEN_POSITIONS - 1].contiguous()
+
+    def flops(self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor) -> float:
+        """Of a forward pass over the real tokens."""
+        shape = self.shape
+        given, written = ((real.sum(dim=1) + 1).numpy() for real in (text != 0, stoks != IGNORED))
+        scores = written.sum() * shape.semantic_codes + given.sum() * self.bytes.num_embeddings * shape.causal_encoder
+        return float(2 * scores * shape.stack.width) + shape.stack.flops(given, written, shape.causal_encoder)
 
     def get_metrics(self) -> dict[str, tuple[int, int]]:
         """The accuracy since the last call."""

@@ -23,6 +23,7 @@ from .. import console
 from ..data.feed import is_dead_worker, worker_died
 from ..errors import Failure, UserError, first_line
 from ..nn.cpu import keep_freed_memory
+from ..nn.flops import peak_flops
 from ..parallel import exit_with_parent
 from ..runs import resume
 from ..runs.checkpoint import BEST, Checkpoint
@@ -30,6 +31,7 @@ from ..runs.folder import open_run
 from ..runs.history import History, Keeper
 from ..runs.identity import Identity
 from . import record
+from .budget import with_budget
 from .hardware import Hardware, rank_before_start
 from .job import Job, Request, assemble
 from .module import TrainingTask, is_out_of_memory, out_of_memory
@@ -159,7 +161,10 @@ def _open(
         console.say(f"Resuming from step {history.step:,}" + (f": {'; '.join(changes)}." if changes else "."))
     elif not job.settings.run_name:
         resume.explain_new_run(run.location, job.identity)
-    return keeper, stack.enter_context(closing(Reporter(job, run, tracker, history.step))), stored
+    reporter = Reporter(
+        job, run, tracker, history.step, lambda: hardware.world * peak_flops(hardware.device, hardware.dtype)
+    )
+    return keeper, stack.enter_context(closing(reporter)), stored
 
 # %% ../../nbs/train/fit.ipynb #091f5821
 def _supervise(supervisor: Supervisor, hardware: Hardware) -> None:
@@ -198,7 +203,7 @@ def _say_how_it_ended(supervisor: Supervisor, reporter: Reporter) -> None:
 # %% ../../nbs/train/fit.ipynb #ed3537dc
 def _train(job: Job, hardware: Hardware, workers: int) -> Result:
     task, first = TrainingTask(job, hardware.strategy == "fsdp"), rank_before_start() == 0
-    destination = resume.choose_destination(job.settings, job.identity, job.request.origins["checkpoint_dir"] == "flag")
+    destination = job.destination
     with StopRequest() as stop:
         with ExitStack() as stack:
             keeper, reporter, stored = (
@@ -246,7 +251,7 @@ def _train(job: Job, hardware: Hardware, workers: int) -> Result:
 def fit(request: Request) -> Result:
     """Train as `request` says."""
     hardware = _set_up_process(request)
-    job, workers = assemble(request), min(request.settings.workers, hardware.cores_per_rank)
+    job, workers = assemble(with_budget(request, hardware)), min(request.settings.workers, hardware.cores_per_rank)
     if not job.settings.dry_run:
         return _train(job, hardware, workers)
     record.announce(job, hardware)

@@ -205,6 +205,20 @@ class Hardware:
         """Whether this process was started by the node's first rank, and not by a launcher."""
         return isinstance(self.environment, LightningEnvironment) and self.environment.local_rank() > 0
 
+    @property
+    def device(self) -> torch.device:
+        """This rank's."""
+        if self.accelerator != "cuda":
+            return torch.device(self.accelerator)
+        rank = self.environment.local_rank()
+        return torch.device("cuda", rank if isinstance(self.devices, int) else self.devices[rank])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the matrix products."""
+        kinds = {"32": torch.float32, "64": torch.float64, "16": torch.float16}
+        return kinds.get(self.precision.partition("-")[0], torch.bfloat16)
+
     def trainer_arguments(self) -> dict[str, Any]:
         """The part of a Lightning `Trainer` that is about hardware."""
         strategy: Any = "auto"

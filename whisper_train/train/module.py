@@ -7,7 +7,6 @@ __all__ = ['Parcel', 'Outcome', 'is_out_of_memory', 'out_of_memory', 'TrainingTa
 
 # %% ../../nbs/train/module.ipynb #1a45d610
 import math
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
@@ -22,8 +21,10 @@ from torch import Tensor, nn
 from ..data.feed import Step
 from ..errors import Failure, UserError
 from ..nn.blocks import checkpoint_activations, repeated_blocks
+from ..nn.gpu import Copier
 from ..optim.ema import Ema
 from ..optim.groups import train_mode
+from ..optim.optimizers import skips_on_device
 from ..protocol import LOSS, loss_counts, loss_terms
 from ..seeding import seed_everything
 from ..settings import Settings
@@ -40,13 +41,16 @@ class Parcel:
 # %% ../../nbs/train/module.ipynb #82e4ef09
 @dataclass
 class Outcome:
-    """What happened in a step, over all ranks. The same on each."""
+    """What happened in a step, over all ranks. It is whole, and the same on each, once the task has `read` it."""
 
+    step: int
     parts: list[Step]  # each rank's, without its tensors
     losses: dict[str, float] = field(default_factory=dict)
     grad_norm: float = math.nan
     rates: dict[str, float] = field(default_factory=dict)
     skipped: str = ""  # why the weights did not move: empty, memory, overflow or nonfinite
+    flops: float = 0.0  # of the model's matrix products, where it counts them
+    unread: tuple[dict[str, Tensor], Tensor, Tensor] | None = None  # this rank's losses, the norm, and fp16's scale
 
     @property
     def loss(self) -> float:
@@ -116,7 +120,7 @@ class TrainingTask(pl.LightningModule):
             for module in [*repeated_blocks(self.model), self.model]:
                 fully_shard(module, mesh=mesh["data_parallel"], reshard_after_forward=True)
         if self.job.settings.torch_compile:
-            self.model.compile()
+            self.model.compile(dynamic=True)  # one program for all lengths, where one for each would never end
 
     def configure_optimizers(self) -> Any:
         self.schedule = self.job.make_schedule(self.model)
@@ -141,6 +145,10 @@ class TrainingTask(pl.LightningModule):
             if getattr(module, "track_running_stats", False)
             for buffer in module.buffers(recurse=False)
         ]
+        self._unattended = all(map(skips_on_device, self.schedule.optimizers)) and not hasattr(
+            self.model, "after_optimizer_step"
+        )
+        self._copier = Copier(self.device)
         train_mode(self.model)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
@@ -148,59 +156,77 @@ class TrainingTask(pl.LightningModule):
 
     def to_device(self, arguments: Sequence[Any]) -> Any:
         """A batch on the model's device, in its precision."""
-        return move_data_to_device(self.trainer.precision_plugin.convert_input(tuple(arguments)), self.device)
+        with self._copier.copying() as moved:
+            moved += move_data_to_device(self.trainer.precision_plugin.convert_input(tuple(arguments)), self.device)
+        return tuple(moved)
 
     def training_step(self, parcel: Parcel, index: int) -> dict[str, Any]:
         step = parcel.step
         counts = [loss_counts(self.model, batch.arguments, batch.samples) for batch in step.batches]
-        reports = self.peers.gather((step.summary(), counts))
-        outcome = Outcome([part for part, _ in reports], rates=self.schedule.rates())
+        counted = [batch for batch in step.batches if batch.samples and hasattr(self.model, "flops")]
+        reports = self.peers.gather(
+            (step.summary(), counts, 3 * sum(self.model.flops(*batch.arguments) for batch in counted))
+        )
+        parts, everyones, flops = map(list, zip(*reports, strict=True))
+        outcome = Outcome(self.steps_done + 1, parts, rates=self.schedule.rates(), flops=sum(flops))
         if outcome.error:
             return {"outcome": outcome}
         statistics = [buffer.clone() for buffer in self._statistics]
         if any(part.keys for part in outcome.parts):
-            self._learn(step, counts, [each for _, theirs in reports for each in theirs], outcome)
+            taken = self._learn(step, counts, [each for theirs in everyones for each in theirs], outcome)
         else:
-            outcome.skipped = "empty"
-        for buffer, before in zip(self._statistics, statistics, strict=True) if outcome.skipped else ():
-            buffer.copy_(before)  # a NaN in batch norm's averages would outlive the step
+            taken, outcome.skipped = torch.zeros((), dtype=torch.bool, device=self.device), "empty"
+        for buffer, before in zip(self._statistics, statistics, strict=True):
+            buffer.copy_(torch.where(taken, buffer, before))  # a NaN in batch norm's averages would outlive the step
         self.model.zero_grad()
         self.steps_done += 1
         self.schedule.advance_to(self.steps_done)
-        if not outcome.skipped:
-            if self.ema:
-                self.ema.update(self.steps_done)
-            if hasattr(self.model, "after_optimizer_step"):
-                self.model.after_optimizer_step(self.steps_done)
+        if self.ema:
+            self.ema.update(self.steps_done, taken)
+        if hasattr(self.model, "after_optimizer_step") and taken:
+            self.model.after_optimizer_step(self.steps_done)
         return {"outcome": outcome}
+
+    def read(self, outcomes: Sequence[Outcome]) -> None:
+        """Wait for the device, and fill in what it found. Every rank must call this."""
+        own = [{name: float(term) for name, term in each.unread[0].items()} if each.unread else {} for each in outcomes]
+        for outcome, *everyones in zip(outcomes, *self.peers.gather(own), strict=True):
+            if not outcome.unread:
+                continue
+            (_, norm, scale), outcome.unread = outcome.unread, None
+            outcome.losses = {name: sum(each.get(name, 0) for each in everyones) for own in everyones for name in own}
+            outcome.grad_norm = float(norm)
+            if not math.isfinite(outcome.loss):
+                outcome.skipped = "nonfinite"
+            elif not math.isfinite(outcome.grad_norm):  # in fp16 that is how the scaler finds its scale
+                outcome.skipped = "overflow" if scale > 1 else "nonfinite"
 
     def _learn(
         self, step: Step, counts: list[dict[str, float]], everyones: list[dict[str, float]], outcome: Outcome
-    ) -> None:
+    ) -> Tensor:
+        """Gives whether the weights moved."""
+        scale = torch.ones((), device=self.device)
         try:
             own = self._backward(step, counts, everyones)
         except (RuntimeError, MemoryError) as error:
             if not (is_out_of_memory(error) and self.job.settings.skip_oom):
                 raise
             outcome.skipped = "memory"
-            return
+            return scale == 0
         with torch.autocast(self.device.type, enabled=False):
             norm = self._gradient_norm()
-            totals: Counter[str] = Counter()
-            for theirs in self.peers.gather({name: float(value) for name, value in own.items()}):
-                totals.update(theirs)
-            outcome.losses, outcome.grad_norm = dict(totals), float(norm)
-            if not math.isfinite(outcome.loss):
-                outcome.skipped = "nonfinite"
-            elif not math.isfinite(outcome.grad_norm):  # in fp16 that is how the scaler finds its scale
-                outcome.skipped = "overflow" if self.scaler and self.scaler.get_scale() > 1 else "nonfinite"
-            else:
+            outcome.unread = own, norm, self.scaler.scale(scale) if self.scaler else scale
+            finite = self.peers.all_true(torch.stack(list(own.values())).isfinite().all() & norm.isfinite())
+            if self._unattended or finite:
                 if limit := self.job.settings.clip_gradient_norm:
                     torch.nn.utils.clip_grads_with_norm_(self._trainable, limit, norm)
                 for optimizer in self.schedule.optimizers:
+                    if self._unattended:
+                        vars(optimizer)["found_inf"] = (~finite).float()
                     optimizer.step()
             if self.scaler:
                 self.scaler.update()
+        return finite
 
     def _backward(
         self, step: Step, counts: list[dict[str, float]], everyones: list[dict[str, float]]
@@ -214,8 +240,10 @@ class TrainingTask(pl.LightningModule):
             if number < len(step.batches) - 1 and hasattr(strategy, "block_backward_sync"):
                 waits = strategy.block_backward_sync()
             with waits:
-                parts = {}
-                for name, term in loss_terms(self.model(*self.to_device(batch.arguments))).items():
+                parts, arguments = {}, self.to_device(batch.arguments)
+                if self.job.settings.torch_compile and hasattr(self.model, "round_lengths"):
+                    arguments = self.model.round_lengths(*arguments)
+                for name, term in loss_terms(self.model(*arguments)).items():
                     total = sum(each.get(name, each[LOSS]) for each in everyones)
                     parts[name] = term * (count.get(name, count[LOSS]) / total if total else 0.0)
                     own[name] = own.get(name, 0) + parts[name].detach()

@@ -35,6 +35,14 @@ class Peers:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def all_true(self, flag: Tensor) -> Tensor:
+        """Whether `flag` holds on every rank. It stays on its device, so the host does not wait for it."""
+        if self.share.world == 1:
+            return flag
+        least = flag.float()
+        dist.all_reduce(least, dist.ReduceOp.MIN)
+        return least > 0
+
     def from_first(self, state: Any) -> Any:
         """The first rank's `state`.
 

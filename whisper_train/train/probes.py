@@ -50,6 +50,7 @@ class DryRun(pl.Callback):
         if outputs["outcome"].error:
             raise outputs["outcome"].error
         self.outcomes.append(outputs["outcome"])
+        self.task.read(self.outcomes[-1:])
         self.seconds.append(time.perf_counter() - self._clock)
         self._clock = time.perf_counter()
 

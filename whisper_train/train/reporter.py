@@ -10,7 +10,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,24 +68,27 @@ class _Interval:
     waited: float = 0.0
     audio: float = 0.0
     padded: float = 0.0
+    flops: float = 0.0
 
-    def values(self) -> dict[str, float]:
+    def values(self, peak_flops: Callable[[], float]) -> dict[str, float]:
         timed = (
             {"perf/audio_seconds_per_second": self.audio / self.seconds, "perf/padding": 1 - self.audio / self.padded}
             if self.padded
             else {}
         )
-        return timed | {"perf/data_wait": self.waited / self.seconds}
+        used = {"perf/mfu": self.flops / self.seconds / peak_flops()} if self.flops else {}
+        return timed | used | {"perf/data_wait": self.waited / self.seconds}
 
 # %% ../../nbs/train/reporter.ipynb #925f6a39
 @dataclass
 class Reporter:
-    """Call `stepped` after each step, and `validated` after each validation."""
+    """Call `timed` after each step, `stepped` once it has been read, and `validated` after each validation."""
 
     job: Job
     run: RunFolder
     tracker: Tracker
     start: int
+    peak_flops: Callable[[], float]  # of all devices together
     previews: list[str] = field(default_factory=list)  # the latest files, as the user finds them
     preview_key: str = ""
 
@@ -135,16 +138,29 @@ class Reporter:
                 f"{console.duration(left * each)}, plus validation."
             )
 
-    def stepped(self, history: History, outcome: Outcome, seconds: float, waited: float) -> None:
-        """A step took `seconds`, of which it `waited` for data."""
-        step, loss, interval = history.step, outcome.loss, self._interval
+    def timed(self, outcome: Outcome, seconds: float, waited: float) -> None:
+        """A step took the host `seconds`, of which it `waited` for data."""
+        interval = self._interval
         interval.seconds += seconds
         interval.waited += waited
         interval.audio += sum(part.seconds for part in outcome.parts)
         interval.padded += sum(part.padded_seconds for part in outcome.parts)
+        interval.flops += outcome.flops
+        if not self._estimated:
+            self._estimate(outcome.step, seconds)
+        if not self.job.logs_at(outcome.step):
+            self.progress.update(outcome.step, f"loss {self._losses[-1]:.3f}" if self._losses else "")
+
+    def waited_for_device(self, seconds: float) -> None:
+        """The steps so far took this much longer than the host did."""
+        self._interval.seconds += seconds
+
+    def stepped(self, history: History, outcome: Outcome) -> None:
+        """Log a step, if it is due or was skipped."""
+        step, loss = outcome.step, outcome.loss
         if math.isfinite(loss):
             self._losses = [*self._losses[-49:], loss]
-        if step % self.job.settings.log_every_n_steps == 0 or step in (1, self.job.total_steps) or outcome.skipped:
+        if self.job.logs_at(step) or outcome.skipped:
             values = {"train_loss": loss, "grad_norm": outcome.grad_norm, "epoch": self.job.feed.epoch_of(step)}
             values |= {
                 f"losses/{name}": value for name, value in outcome.losses.items() if list(outcome.losses) != [LOSS]
@@ -154,14 +170,14 @@ class Reporter:
                 "oom_steps": history.oom_steps,
                 "skipped_samples": len(history.bad_samples),
             }
-            values |= outcome.rates | interval.values() | {name: count for name, count in counts.items() if count}
+            values |= outcome.rates | {name: count for name, count in counts.items() if count}
             if len(seen := history.source_samples) > 1:
                 values |= {f"data/share/{name}": count / sum(seen.values()) for name, count in seen.items()}
+            if self.job.logs_at(step):
+                values |= self._interval.values(self.peak_flops)
+                self._interval = _Interval()
+                self.progress.update(step, f"loss {loss:.3f}")
             self._log(step, values)
-            self._interval = _Interval()
-        if not self._estimated:
-            self._estimate(step, seconds)
-        self.progress.update(step, f"loss {loss:.3f}")
 
     def validated(self, step: int, scores: Mapping[str, float], previews: Mapping[str, Any], key: str) -> None:
         """Log a validation. `previews` were made from the batch that starts with the sample `key`."""

@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
@@ -53,9 +54,10 @@ class Steps:
         return self._length
 
     def __iter__(self) -> Iterator[Parcel]:
-        self._steps = self.task.job.feed.steps(
-            self.numbers(), self.task.peers.share, self.workers, pin=self.task.device.type == "cuda"
-        )
+        task, share = self.task, self.task.peers.share
+        if task.device.type == "cpu" and share.world == 1 and not task.job.settings.torch_compile:
+            share = replace(share, pass_seconds=getattr(task.model, "cpu_pass_seconds", None))
+        self._steps = task.job.feed.steps(self.numbers(), share, self.workers, pin=task.device.type == "cuda")
         for _ in range(len(self)):
             began = time.perf_counter()
             self.current = next(self._steps)
@@ -92,6 +94,8 @@ class Supervisor(pl.Callback):
         self.keeper, self.idle = keeper, idle
         self._saved: tuple[int, bool] | None = None
         self._saved_at = self._clock = time.perf_counter()
+        self._unread: list[Outcome] = []
+        self._loss = math.nan  # of the last step that has been read
 
     def _numbers(self) -> range:
         return (
@@ -103,6 +107,12 @@ class Supervisor(pl.Callback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.idle = self.task.peers.gather(self.idle)[0]
         if self.idle:
+            return
+        if len(budgets := set(self.task.peers.gather(self.settings.batch_seconds or 0))) > 1:
+            self.error = UserError(
+                "--batch-seconds auto has found different budgets on different ranks.",
+                f"Give the smallest, with a new --run-name: --batch-seconds {min(budgets):g}",
+            )
             return
         self.task.begin()
         stored, self.stored = self.task.peers.from_first(self.stored), None
@@ -145,11 +155,13 @@ class Supervisor(pl.Callback):
             if outcome.error:
                 self._save()
                 raise outcome.error
-            self._count(outcome)
+            self._unread.append(outcome)
             if self.reporter:
-                self.reporter.stepped(self.history, outcome, time.perf_counter() - self._clock, batch.waited_seconds)
-            self._check_trouble(outcome)
-            self._between_steps(outcome.loss)
+                self.reporter.timed(outcome, time.perf_counter() - self._clock, batch.waited_seconds)
+            troubled = outcome.skipped or any(part.skipped for part in outcome.parts)
+            if troubled or self.settings.debug or self.job.logs_at(outcome.step):
+                self._catch_up()
+            self._between_steps()
         except UserError as error:
             self._fail(error)
         trainer.should_stop = bool(self.error or self.signal)
@@ -160,9 +172,23 @@ class Supervisor(pl.Callback):
             raise error
         self.error = error
 
+    def _catch_up(self) -> None:
+        """Bring the history up to the task. It lags between logs, since looking at a step means waiting for it."""
+        outcomes, self._unread, began = self._unread, [], time.perf_counter()
+        if not outcomes:
+            return
+        self.task.read(outcomes)
+        if self.reporter:
+            self.reporter.waited_for_device(time.perf_counter() - began)
+        for outcome in outcomes:
+            self._count(outcome)
+            if self.reporter:
+                self.reporter.stepped(self.history, outcome)
+            self._check_trouble(outcome)
+
     def _count(self, outcome: Outcome) -> None:
         history = self.history
-        history.step = self.task.steps_done
+        history.step, self._loss = outcome.step, outcome.loss
         history.skipped_steps += outcome.skipped in ("nonfinite", "overflow")
         history.oom_steps += outcome.skipped == "memory"
         history.streak = history.streak + (outcome.skipped != "overflow") if outcome.skipped else 0
@@ -221,17 +247,19 @@ class Supervisor(pl.Callback):
             )
         return f"Its batch is in {path}"
 
-    def _between_steps(self, train_loss: float = math.nan) -> None:
-        step, settings = self.history.step, self.settings
+    def _between_steps(self) -> None:
+        step, settings = self.task.steps_done, self.settings
         last = step >= self.job.total_steps
         due = last or (
             step % settings.validate_every_n_steps == 0
             and (step > 0 or bool(settings.load_from or settings.validate_first))
         )
         overdue = self._agree()
+        if due:
+            self._catch_up()
         if due and not self.history.validated and not self.signal:
             with suppress(validation.Interrupted):
-                self._validate(train_loss)
+                self._validate()
             self._agree()
         periodic = bool(
             settings.checkpoint_every_n_steps and step % settings.checkpoint_every_n_steps == 0
@@ -246,7 +274,7 @@ class Supervisor(pl.Callback):
         self.signal = next((number for number, _ in reports if number), 0)
         return reports[0][1]
 
-    def _validate(self, train_loss: float) -> None:
+    def _validate(self) -> None:
         step = self.history.step
         try:
             result = validation.validate(self.task, self.workers, self.stop)
@@ -260,13 +288,14 @@ class Supervisor(pl.Callback):
         if self.reporter:
             self.reporter.validated(step, result.scores, previews, result.example_key)
         record = {"step": step, "epoch": self.job.feed.epoch_of(step), "data": self.job.validation_fingerprint}
-        self.history.validations.append(record | {"scores": result.scores | {"train_loss": train_loss}})
+        self.history.validations.append(record | {"scores": result.scores | {"train_loss": self._loss}})
         self.task.schedule.observe(self.keeper.cost(self.history.validations[-1]))
         if not math.isfinite(result.scores["val_loss"]):
             console.warn(f"val_loss is {result.scores['val_loss']} at step {step}.")
         self._check_bad_samples()
 
     def _save(self) -> None:
+        self._catch_up()
         if self._saved == (self.history.step, self.history.validated):
             return
         contents = state.capture(self.task, self.history) if self.reporter or self.task.sharded else {}

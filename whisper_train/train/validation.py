@@ -47,7 +47,8 @@ class Validation:
 def _evaluating(task: TrainingTask) -> Iterator[None]:
     task.model.eval()
     try:
-        with torch.no_grad(), task.trainer.precision_plugin.forward_context():
+        # Compiling again for validation would take longer than it saves.
+        with torch.no_grad(), task.trainer.precision_plugin.forward_context(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         train_mode(task.model)
