@@ -35,7 +35,7 @@ def follow(page, whisper=None, **replaced):
             size = whisper if task in ("whisper", "vq_stoks") else "micro"
             words[place] = re.sub(r"(--size |(?<=s2a ))\w+", f"--size {size}", words[place])
             words[place] += {"pretrain": " --size micro"}.get(task, "")
-            words += ["--max-steps", 1, "--workers", 0, "--wandb", "disabled", "--score-samples", 0]
+            words += ["--max-steps", 1, "--workers", 0, "--wandb", "disabled"]
         elif words[0] == "prepare" and not {"--for", "--like", "--semantic"} & set(words):
             words += ["--codec", "mel", "--semantic", "mel", "--semantic-codes", 16]
         run(*words)

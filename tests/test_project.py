@@ -85,7 +85,7 @@ def test_the_manuals_task_trains():
 
 
 def test_a_missing_extra_names_the_install_command():
-    with pytest.raises(UserError, match=r'pip install "\.\[hub\]"'):
+    with pytest.raises(UserError, match=r'pip install "whisper_train\[hub\]"'):
         require("not_installed", "hub", "EnCodec")
 
 

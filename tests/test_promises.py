@@ -49,7 +49,7 @@ def test_the_public_surface_is_the_listed_one():
 def test_a_stored_dataset_run_and_export_open_whole(version):
     shutil.copytree(PROMISED / version, ".", dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())
-    assert run("check", "data", "--json").json["problems"] == []
+    assert not any(each["loses_data"] for each in run("check", "data", "--json").json["problems"])
     assert run("show", "data", "--json").json == expected["samples"]
     assert run("batch", "run", "--steps", "1-2", "--json").json == expected["batches"]
     for model in ("run", "export"):

@@ -49,9 +49,13 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        from importlib import metadata
+
+        # Once the package is installed, pip needs only its name, wherever it came from.
+        source = "whisper_train" if any(metadata.distributions(name="whisper_train")) else "."
         raise UserError(
             f"{purpose} needs {module}, which cannot be imported ({error}).",
-            f'Install it, in the whisper_train checkout, with: pip install ".[{extra}]"',
+            f'Install it with: pip install "{source}[{extra}]"',
         ) from None
 
 # %% ../nbs/errors.ipynb #a961f903

@@ -128,7 +128,8 @@ def announce(job: Job, hardware: Hardware) -> None:
     amount, unit = (settings.batch_seconds, "s") if settings.batch_seconds else (settings.batch_size, "samples")
     batch = f"{amount:g} {unit}" + (f" ({amount / hardware.world:.3g} on each device)" if hardware.world > 1 else "")
     times = f"{settings.accumulate_grad_batches} x " if settings.accumulate_grad_batches > 1 else ""
-    epochs = f", {job.total_steps / feed.steps_in(1):.3g} epochs" if feed.samples else ""
+    laps = f"{job.total_steps / feed.steps_in(1):.3g}" if feed.samples else ""
+    epochs = f", {laps} epoch{'s' * (laps != '1')}" if laps else ""
     console.say(
         f"steps    {job.total_steps:,} of {times}{batch}{epochs}; {settings.optimizer} at {settings.lr0:g}, "
         f"{settings.lr_schedule}"

@@ -144,7 +144,9 @@ class Supervisor(pl.Callback):
         if self.settings.monitored_metric not in [*keys, "train_loss"]:
             raise UserError(
                 f"--monitored-metric {self.settings.monitored_metric} is not logged by this task.",
-                suggest(self.settings.monitored_metric, keys),
+                suggest(self.settings.monitored_metric, keys)
+                if self.settings.score_samples
+                else "--score-samples 0 leaves most metrics out. Raise it, or add --monitored-metric val_loss.",
             )
 
     def on_train_batch_end(
