@@ -12,9 +12,10 @@ from . import training
 from .data import batch, check, show
 from .evaluate import evaluate
 from .export import export
-from .models import infer, say
+from .infer import infer
 from .parser import Result
 from .prepare import prepare
+from .say import say
 from .sweep import sweep
 from .watch import dashboard, report
 

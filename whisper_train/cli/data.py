@@ -14,6 +14,7 @@ from contextlib import chdir
 from typing import Any
 
 from .. import console
+from .models import folder_of
 from .parser import Parser, Result, command_parser
 from ..data.sources import Sources
 from ..errors import UserError, suggest
@@ -92,12 +93,10 @@ def batch(words: Sequence[str]) -> Result:
             f"--steps is {arguments['steps']!r}.", "Give a step or a range, counting from 1, as in --steps 120-125."
         )
     from whisper_train.cli.request import make_request
-    from whisper_train.runs.folder import read_config
+    from whisper_train.runs.folder import config_of
     from whisper_train.train.job import load_training_data
 
-    run = (os.path.dirname(arguments["run"]) or ".") if arguments["run"].endswith(".ckpt") else arguments["run"]
-    if (config := read_config(run)) is None:
-        raise UserError(f"{run} is not a run folder: it has no config.json.", "Check the path.")
+    config = config_of(run := folder_of(arguments["run"]))
     steps, total = (
         range(int(span[1]), int(span[2] or span[1]) + 1),
         config["identity"]["adjustable"]["the length in steps"],

@@ -14,7 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from .. import console, remote
-from .models import RUN_HELP, add_device, add_options, devices_of, open_model, options_of, read_for
+from whisper_train.cli.models import (
+    RUN_HELP,
+    add_device,
+    add_options,
+    devices_of,
+    folder_of,
+    open_model,
+    options_of,
+    read_for,
+)
 from .parser import Parser, Result, command_parser
 from .quiet import quiet_libraries
 from ..data.manifest import SPLITS
@@ -60,10 +69,6 @@ def _parser() -> Parser:
     return parser
 
 # %% ../../nbs/cli/evaluate.ipynb #38179221
-def _run_folder(run: str) -> str:
-    return (os.path.dirname(run) or ".") if run.endswith((".ckpt", ".model")) else run
-
-# %% ../../nbs/cli/evaluate.ipynb #a09dd621
 def _data_arguments(arguments: Mapping[str, Any], stored: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     """The task's arguments for the data, and the folder that their paths start from."""
     from whisper_train.cli.request import data_arguments
@@ -72,7 +77,7 @@ def _data_arguments(arguments: Mapping[str, Any], stored: Mapping[str, Any]) -> 
 
     typed, start = arguments["input_dir"], "."
     if typed is None:
-        if "global_step" not in stored or (config := read_config(_run_folder(arguments["run"]))) is None:
+        if "global_step" not in stored or (config := read_config(folder_of(arguments["run"]))) is None:
             raise UserError(
                 f"{arguments['run']} is not in a run folder, so its data is not known.",
                 "Name the data with --input-dir.",
@@ -133,7 +138,7 @@ def _lines(result: Mapping[str, Any], metrics: Sequence[str]) -> list[str]:
 
 # %% ../../nbs/cli/evaluate.ipynb #6622089d
 def _write_rows(rows: list[dict[str, Any]], arguments: Mapping[str, Any], split: str) -> str | None:
-    folder = _run_folder(arguments["run"])
+    folder = folder_of(arguments["run"])
     own = not remote.is_remote(folder) and os.path.exists(os.path.join(folder, "last.ckpt"))
     path = Path(arguments["output"] or Path(folder if own else ".", f"evaluation-{split}.jsonl"))
     try:

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..audio.io import Audio
+from ..audio.mel import overlap_add
 from .extractor import Unavailable, load_pretrained
 from .pretrained import model_file, read_tensors
 from .spectra import FLOOR, MelSettings, filled, slaney_filters
@@ -52,18 +53,11 @@ def source_filter(settings: MelSettings, mel: Tensor, f0: NDArray[Any]) -> Audio
     )
     outline = (1 - apart.abs() / OUTLINE_HZ).clamp(min=0).square() @ (filters > 0).float().T
     wanted, inside = outline @ (mel.float().cpu().exp() - FLOOR).clamp(min=0), filters.sum(dim=0)[:, None] > 0
-    window = functional.pad(torch.hann_window(settings.window), ((settings.fft - settings.window) // 2,) * 2)[:, None]
-
-    def overlapped(columns: Tensor) -> Tensor:
-        whole = functional.fold(
-            columns, (1, (frames - 1) * settings.hop + settings.fft), (1, settings.fft), stride=(1, settings.hop)
-        )
-        return whole.flatten()[(settings.fft - settings.hop) // 2 :][: frames * settings.hop]
-
+    window = functional.pad(torch.hann_window(settings.window), ((settings.fft - settings.window) // 2,) * 2)
     for _ in range(PASSES):  # frames overlap, so each pass gets only part of the way
         spectrum = settings.stft(wave, frames)
         spectrum = spectrum * inside * wanted / (outline @ filters @ spectrum.abs()).clamp(min=1e-7)
-        wave = overlapped(torch.fft.irfft(spectrum, dim=0) * window) / overlapped(window.square().expand(-1, frames))
+        wave = overlap_add(torch.fft.irfft(spectrum.T), window, settings.hop)
     return Audio(wave.numpy(), settings.sample_rate)
 
 # %% ../../nbs/codecs/vocoders.ipynb #a123449d

@@ -56,10 +56,4 @@ class Vocos:
         x = functional.layer_norm(x, x.shape[1:], *self._pair("backbone.final_layer_norm"), eps=1e-6)
         level, phase = functional.linear(x, *self._pair("head.out")).chunk(2, dim=1)
         frames = torch.fft.irfft(torch.polar(level.exp().clamp(max=100), phase))
-        window = torch.hann_window(size := frames.shape[1])
-
-        def overlapped(rows: Tensor) -> Tensor:
-            whole = functional.fold(rows.T, (1, (len(rows) - 1) * mel.HOP + size), (1, size), stride=(1, mel.HOP))
-            return whole.flatten()[(size - mel.HOP) // 2 :][: len(rows) * mel.HOP]
-
-        return Audio((overlapped(frames * window) / overlapped(window.square().expand_as(frames))).numpy(), mel.RATE)
+        return Audio(mel.overlap_add(frames, torch.hann_window(frames.shape[1]), mel.HOP).numpy(), mel.RATE)

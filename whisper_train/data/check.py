@@ -101,11 +101,8 @@ def _splits(sources: Sources) -> list[tuple[str, Split]]:
     for given, paths in ((False, sources.paths), (True, sources.validation)):
         for name, location in named(paths).items():
             splits = layouts.own_splits(name, location, sources)
-            found += (
-                [("validation", splits.get("validation") or splits.get("test") or splits["train"])]
-                if given
-                else list(splits.items())
-            )
+            meant = layouts.as_validation(splits) if given else None
+            found += [("validation", meant)] if meant else list(splits.items())
     return sorted(found, key=lambda pair: pair[0] == "train")
 
 # %% ../../nbs/data/check.ipynb #ea43faad

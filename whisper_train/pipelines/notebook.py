@@ -53,7 +53,8 @@ def train(task: str, **settings: Any) -> dict[str, Any]:
     """Train `task`. A keyword is a flag, as in `max_steps=100`. Gives what `--json` prints."""
     words = [sys.executable, "-m", "whisper_train", "--json"]
     for name, typed in {"task": task, **settings}.items():
-        value = typed if name == "config" else convert(name, typed, "flag" if name in FIELDS else "train()")
+        as_typed = name == "config" or (name in FIELDS and typed == "auto")
+        value = typed if as_typed else convert(name, typed, "flag" if name in FIELDS else "train()")
         words += [f"{flag_of(name)}={','.join(value) if isinstance(value, tuple) else value}"]
     lines, shown, run, plot = list[str](), 0, "", _Plot()
     with tempfile.TemporaryFile() as result:

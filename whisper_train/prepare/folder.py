@@ -156,10 +156,13 @@ class Folder:
                     return table[spelling]
         if found := next(self._unlisted(name, base), None):
             return [found]
-        for table, spelling in zip(self._by_spelling[4:], _spellings(name)[4:], strict=True):
+        namesakes = [
+            {each: _shared_folders(each, name) for each in table.get(spelling, [])}
+            for table, spelling in zip(self._by_spelling[4:], _spellings(name)[4:], strict=True)
+        ]
+        most = max((count for shared in namesakes for count in shared.values()), default=0)
+        for shared in namesakes:
             # Another folder's file of the same name is another recording, unless the path is from another machine.
-            shared = {each: _shared_folders(each, name) for each in table.get(spelling, [])}
-            most = max(shared.values(), default=0)
             best = [
                 each
                 for each, count in shared.items()

@@ -19,7 +19,7 @@ from ..errors import UserError
 from ..files import atomic_write
 from .curves import POINTS, Series, panels, read_curves, thinned
 from .samples import samples, table
-from ..runs.folder import read_config
+from ..runs.folder import config_of
 from ..settings import flag_of
 
 # %% ../../nbs/reports/page.ipynb #b7ea94ec
@@ -111,11 +111,8 @@ def _summary(name: str, config: Mapping[str, Any], curves: Mapping[str, Series])
 def write_report(runs: Sequence[str], path: Path) -> None:
     """The page of the run folders `runs`."""
     short = [os.path.basename(os.path.abspath(run)) for run in runs]
-    folders, configs = dict(zip(short if len(set(short)) == len(runs) else runs, runs, strict=True)), {}
-    for name, run in folders.items():
-        if (config := read_config(run)) is None:
-            raise UserError(f"{run} is not a run folder: it has no config.json.", "Check the path.")
-        configs[name] = config
+    folders = dict(zip(short if len(set(short)) == len(runs) else runs, runs, strict=True))
+    configs = {name: config_of(run) for name, run in folders.items()}
     curves = {name: read_curves(run) for name, run in folders.items()}
     data = [
         {

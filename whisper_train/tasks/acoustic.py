@@ -31,6 +31,7 @@ from ..data.sources import Sources
 from ..data.survey import survey
 from ..errors import BadSample, UserError, suggest
 from ..nn.flow import PhonemesToMel
+from ..optim.groups import spare_from_decay
 from ..text.ds import Segment, read_segments
 from ..text.durations import to_frames
 
@@ -266,7 +267,5 @@ def make_model(
             "the tunables describe no flow.", "--flow-start is from 0 to under 1, and --sampling-steps at least 1."
         )
     model = Acoustic(size, tunables, dataset.info)
-    for module in model.modules():
-        if isinstance(module, (nn.LayerNorm, nn.Embedding)):
-            vars(module)["no_weight_decay"] = True
+    spare_from_decay(model, nn.LayerNorm, nn.Embedding)
     return model

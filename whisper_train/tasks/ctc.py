@@ -32,6 +32,7 @@ from ..errors import UserError
 from ..nn import wav2vec
 from ..nn.ctc_loss import batch_targets, ctc_loss, unit_count
 from ..nn.speech_encoders import SpeechEncoder, subsampled
+from ..optim.groups import spare_from_decay
 from ..text import ctc
 from ..text.scoring import Normalizer, error_counts, scored_text
 from ..text.units import Kind, Units, read_lexicon
@@ -308,7 +309,5 @@ def make_model(
         network = wav2vec.trainable(build_model("AutoModel", info["encoder"], not getattr(dataset, "stored", False)))
         network.lr_scale = tunables.encoder_lr_scale
     model = Recogniser(network, tunables, info, normalizer)
-    for module in model.modules():
-        if isinstance(module, nn.LayerNorm):
-            vars(module)["no_weight_decay"] = True
+    spare_from_decay(model, nn.LayerNorm)
     return model

@@ -31,6 +31,7 @@ from ..data.sources import Sources
 from ..errors import UserError, require
 from ..files import new_folder
 from ..nn import whisper
+from ..optim.groups import spare_from_decay
 from ..parallel import batches_of
 from ..text.scoring import Normalizer, scored_text
 
@@ -212,7 +213,5 @@ def make_model(
     else:
         (model if method == "whole" else model.model.decoder).requires_grad_(True)
         model.model.encoder.embed_positions.requires_grad_(False)  # sinusoids
-    for module in model.modules():
-        if isinstance(module, (nn.LayerNorm, nn.Embedding)):
-            vars(module)["no_weight_decay"] = True
+    spare_from_decay(model, nn.LayerNorm, nn.Embedding)
     return FineTuned(model, tunables or Tunables(), info, normalizer)

@@ -195,12 +195,23 @@ def _say_how_it_ended(supervisor: Supervisor, reporter: Reporter) -> None:
             origin = f" (sample {reporter.preview_key})" if reporter.preview_key else ""
             console.say(f"{verb:<8} {reporter.previews[0]}{origin}")
     else:
+        where = f"and saved at step {history.step:,}" if history.step else "before the first step"
         console.say(
-            f"Stopped by {signal.Signals(supervisor.signal).name} and saved at step {history.step:,}. The same "
-            "command goes on from there."
+            f"Stopped by {signal.Signals(supervisor.signal).name} {where}. The same command goes on from there."
         )
 
 # %% ../../nbs/train/fit.ipynb #ed3537dc
+def _repeat_results(idle: Supervisor, hardware: Hardware, location: str, history: History) -> Result:
+    """For a run that is finished."""
+    console.say(f"{location} has already done {console.count(history.step, 'step')}: nothing is left to do.")
+    if history.validated:
+        record.conclude(idle.job, location, history, idle.keeper)
+    if hardware.has_launcher:  # its other ranks are waiting to hear that
+        _run_lightning(idle.task, hardware, idle.steps, [idle])
+        idle.task.peers.gather(None)
+    return _result(location, history, history.step), 0
+
+# %% ../../nbs/train/fit.ipynb #6c8e0a92
 def _train(job: Job, hardware: Hardware, workers: int) -> Result:
     task, first = TrainingTask(job, hardware.strategy == "fsdp"), rank_before_start() == 0
     destination = job.destination
@@ -214,22 +225,8 @@ def _train(job: Job, hardware: Hardware, workers: int) -> Result:
             if first:
                 keeper, reporter, stored = _open(stack, job, hardware, destination, stop)
             if stored and not reporter:
-                history = History(**stored["history"])
-                console.say(
-                    f"{destination.location} has already done {console.count(history.step, 'step')}: nothing is "
-                    "left to do."
-                )
-                if history.validated:
-                    record.conclude(job, destination.location, history, keeper)
-                if hardware.has_launcher:  # its other ranks are waiting to hear that
-                    _run_lightning(
-                        task,
-                        hardware,
-                        (idle := Supervisor(task, stop, 0, keeper, None, stored, idle=True)).steps,
-                        [idle],
-                    )
-                    task.peers.gather(None)
-                return _result(destination.location, history, history.step), 0
+                idle = Supervisor(task, stop, 0, keeper, None, stored, idle=True)
+                return _repeat_results(idle, hardware, destination.location, History(**stored["history"]))
             supervisor = Supervisor(task, stop, workers, keeper, reporter, stored)
             del stored
             _supervise(supervisor, hardware)
