@@ -491,6 +491,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'whisper_train/data/batching.py'),
                                              'whisper_train.data.batching.Batching.histogram': ( 'data/batching.html#batching.histogram',
                                                                                                  'whisper_train/data/batching.py'),
+                                             'whisper_train.data.batching.Batching.order': ( 'data/batching.html#batching.order',
+                                                                                             'whisper_train/data/batching.py'),
                                              'whisper_train.data.batching.Share': ( 'data/batching.html#share',
                                                                                     'whisper_train/data/batching.py'),
                                              'whisper_train.data.batching.Share.passes': ( 'data/batching.html#share.passes',

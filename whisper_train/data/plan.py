@@ -212,7 +212,7 @@ class Plan:
                 owners,
                 np.concatenate(rows),
                 seconds,
-                [steps[place] for place in rng.permutation(len(steps))],
+                [steps[place] for place in self.batching.order(len(steps), rng)],
             )
         return self._window
 
