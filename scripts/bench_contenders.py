@@ -37,7 +37,7 @@ class Case:
 
     def __post_init__(self) -> None:
         self.module = import_module(f"whisper_train.tasks.{self.task}")
-        self.dataset = self.module.load_datasets(Sources([self.data]), vq_codes=CODES + 1)[0]
+        self.dataset = self.module.load_datasets(Sources([self.data]), vq_codes=CODES)[0]
 
     def planned(self, pass_seconds: float | None = None) -> list:
         """The very steps that the command line takes."""
@@ -76,7 +76,7 @@ def command_line(case: Case) -> None:
         "--task",
         f"{case.task} --size {case.size}",
         "--input-dir",
-        f"{shlex.quote(case.data)} --vq-codes {CODES + 1}",
+        f"{shlex.quote(case.data)} --vq-codes {CODES}",
     ]
     words += ["--batch-size", case.batch, "--max-steps", case.steps, "--precision", case.precision, "--devices", 1]
     if status := main([*map(str, words), "--wandb", "offline"]):

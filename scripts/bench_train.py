@@ -24,6 +24,7 @@ import torch
 import webdataset as wds
 from bench_contenders import CODES, DEVICE, Case
 
+from whisper_train import console
 from whisper_train.nn.flops import peak_flops
 
 OURS = "whisper_train"
@@ -111,6 +112,7 @@ def main() -> None:
     parser.add_argument("--memory-size", default="micro --depth 2 --heads 1", help="the model that takes 2,000 steps")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
+    console.set_silent(True)
     torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
     print(f"{DEVICE}, {torch.get_num_threads()} threads, {arguments.precision}")
     with tempfile.TemporaryDirectory() as folder:
