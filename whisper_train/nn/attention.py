@@ -91,8 +91,8 @@ class Attention(nn.Module):
         super().__init__()
         width = heads * HEAD_WIDTH
         self.scale = query_mult / HEAD_WIDTH**0.5
-        self.query, self.key = nn.Linear(width, width), nn.Linear(width, width, bias=False)
-        self.value, self.out = nn.Linear(width, width), nn.Linear(width, width)
+        self.query, self.key = cpu.Linear(width, width), cpu.Linear(width, width, bias=False)
+        self.value, self.out = cpu.Linear(width, width), cpu.Linear(width, width)
 
     def forward(
         self, x: Tensor, rotation: Turn, context: Context, causal: bool = False, cache: Cache | None = None

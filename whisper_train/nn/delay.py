@@ -69,7 +69,7 @@ class CodeHead(nn.Module):
 
     def __init__(self, quantizers: int, width: int) -> None:
         super().__init__()
-        self.splitter = nn.Sequential(nn.Linear(width, quantizers * width), nn.GELU())
+        self.splitter = nn.Sequential(cpu.Linear(width, quantizers * width), nn.GELU())
 
     def _states(self, x: Tensor) -> Tensor:
         states: Tensor = self.splitter(x.flatten(0, 1))

@@ -11,15 +11,17 @@ from functools import cache
 
 import torch
 
+from . import cpu
+
 # %% ../../nbs/nn/flops.ipynb #b6adde83
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.3) -> float:
-    """The rate of the quickest product within about `seconds`. The random state is left as it is."""
+    """The rate of the quickest product within about `seconds`, by either library. The random state is left as it is."""
     size, generator = 1024 if device.type == "cpu" else 8192, torch.Generator(device).manual_seed(0)
-    left, right, product = torch.randn(3, size, size, generator=generator, device=device, dtype=dtype)
+    left, right = torch.randn(2, size, size, generator=generator, device=device, dtype=dtype)
     times: list[float] = []
-    while sum(times) < seconds or len(times) < 2:
+    while sum(times) < seconds or len(times) < 4:
         began = time.perf_counter()
-        torch.mm(left, right.T, out=product)[0, 0].cpu()
+        (cpu.product(left, right) if len(times) % 2 else left @ right.T)[0, 0].cpu()
         times.append(time.perf_counter() - began)
     return float(2 * size**3 / min(times))

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..errors import UserError
+from . import cpu
 from .attention import HEAD_WIDTH, Attention, Cache, Context, Rotation, Turn, unturned
 
 # %% ../../nbs/nn/transformer.ipynb #f78aecc0
@@ -75,7 +76,7 @@ class Block(nn.Module):
         self.attn, self.attn_ln = Attention(heads, query_mult), nn.LayerNorm(width)
         if cross:
             self.cross_attn, self.cross_attn_ln = Attention(heads, query_mult), nn.LayerNorm(width)
-        self.mlp = nn.Sequential(nn.Linear(width, ffn_mult * width), nn.GELU(), nn.Linear(ffn_mult * width, width))
+        self.mlp = nn.Sequential(cpu.Linear(width, ffn_mult * width), nn.GELU(), cpu.Linear(ffn_mult * width, width))
         self.mlp_ln = nn.LayerNorm(width)
 
     def forward(
