@@ -85,7 +85,7 @@ MOST_WEIGHTS = 2**26  # in one layer, masked ones included: 30 s of acoustic tok
 # %% ../../nbs/nn/cpu.ipynb #7230bd6f
 def _blocks(queries: int, keys: int, causal: bool) -> list[tuple[slice, slice]]:
     """Runs of queries, and the keys that each looks at."""
-    rows = 512 if not causal else 128 if queries > 1024 else 96
+    rows = (128 if causal else 256) if queries > 1024 else (96 if causal else 512)
     return [(slice(top, top + rows), slice(top + rows if causal else keys)) for top in range(0, queries, rows)]
 
 # %% ../../nbs/nn/cpu.ipynb #a4fe09f0
