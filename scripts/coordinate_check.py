@@ -3,11 +3,13 @@
     python scripts/coordinate_check.py
 
 Each model takes a few AdamW steps at its default peak rate, on one batch of random tokens. Only the width differs.
-The table has the root mean square of each part's output, and the ratio of the largest to the smallest.
+The table has the root mean square of each part's output, and the ratio of the largest to the smallest. Its second half
+has --init-std raised with the root of the width.
 """
 
-import torch
+from itertools import product
 
+import torch
 from whisper_train.optim.groups import make_groups
 from whisper_train.protocol import loss_terms
 from whisper_train.tasks import s2a, t2s
@@ -16,15 +18,17 @@ HEADS = {"micro": 3, "tiny": 6, "base": 8}
 STEPS, SEEDS = (0, 1, 5), 3
 
 
-def scales(task, heads: int, seed: int) -> dict[tuple[str, int], float]:
+def scales(task, heads: int, seed: int, init_power: float) -> dict[tuple[str, int], float]:
     torch.manual_seed(seed)
     stoks, tunables = torch.randint(512, (4, 20)), task.Tunables()
+    tunables.init_std *= (heads / HEADS["micro"]) ** init_power
     batch = (
         (stoks, torch.randint(1024, (4, 4, 60)), torch.randn(4, 192))
         if task is s2a
         else (torch.randint(1, 256, (4, 12)), torch.zeros(4).long(), torch.full((4,), 15.0), stoks)
     )
-    model, seen, found = task.make_model("tiny", heads=heads).eval(), {}, {}  # training gives no logits on a CPU
+    model = task.make_model("tiny", heads=heads, tunables=tunables).eval()  # training gives no logits on a CPU
+    seen, found = {}, {}
     last = model.decoder.layers[-1]
     for name, part in {
         "encoder": model.encoder[-1],
@@ -46,9 +50,9 @@ def scales(task, heads: int, seed: int) -> dict[tuple[str, int], float]:
     return found
 
 
-for task in (s2a, t2s):
+for init_power, task in product((0, 0.5), (s2a, t2s)):
     print(f"{task.__name__.rpartition('.')[2]:<14}{'step':>5}", *(f"{name:>8}" for name in [*HEADS, "ratio"]))
-    runs = [[scales(task, heads, seed) for seed in range(SEEDS)] for heads in HEADS.values()]
+    runs = [[scales(task, heads, seed, init_power) for seed in range(SEEDS)] for heads in HEADS.values()]
     for name, step in sorted(key for key in runs[0][0] if key[1] in STEPS):
         means = [sum(run[name, step] for run in own) / SEEDS for own in runs]
         print(f"{name:<14}{step:>5}", *(f"{each:>8.3g}" for each in [*means, max(means) / min(means)]))

@@ -54,7 +54,7 @@ def _admit(table: Table, dataset: Shards) -> None:
     if not len(table):
         limited = table.split.selection.fraction < 1
         raise UserError(
-            f"{where} has no samples.",
+            f"{where} has no samples{' in so small a part' if limited else ''}.",
             "Raise --limit-validation or --score-samples."
             if limited
             else "Use a larger dataset, or name a validation set with --validation in --input-dir.",

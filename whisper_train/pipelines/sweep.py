@@ -99,7 +99,7 @@ def _train(sweep: Sweep, trial: Any, flags: Sequence[str]) -> tuple[str, float |
         "--run-name",
         run.name,
     ]
-    scores: dict[int, float] = {}
+    scores: dict[int, float] = dict(trial.study.trials[trial.number].intermediate_values)  # from before a kill
     with (
         open(log, "w") as file,
         subprocess.Popen(words, stdout=file, stderr=file, env=os.environ | {PARENT: str(os.getpid())}) as process,

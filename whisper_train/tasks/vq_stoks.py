@@ -72,6 +72,7 @@ def load_datasets(
     stored_info: Mapping[str, Any] | None = None,
 ) -> tuple[Shards, Shards]:
     """Audio, its text and its language."""
+    require("jiwer", "asr", "vq_stoks")  # before a part of that extra is asked for
     model, before = model_arguments or {}, stored_info or {}
     if not 1 <= (seconds := model["window_seconds"]) <= whisper.WINDOW_SECONDS:
         raise UserError(f"--window-seconds is {seconds}.", "It must be from 1 to 30.")

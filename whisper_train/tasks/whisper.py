@@ -75,6 +75,7 @@ def load_datasets(
     stored_info: Mapping[str, Any] | None = None,
 ) -> tuple[Shards, Shards]:
     """Audio of up to 30 s, its text and its language."""
+    require("jiwer", "asr", "whisper")  # before a part of that extra is asked for
     if not 0 <= lone <= 1:
         raise UserError(f"--lone is {lone}.", "It must be from 0 to 1.")
     before = stored_info or {}

@@ -40,9 +40,10 @@ def normalise(text: str, normalizer: str = "basic") -> str:
 
 # %% ../../nbs/text/scoring.ipynb #c57d7b6c
 def _edits(reference: list[str], hypothesis: list[str]) -> tuple[int, int]:
+    jiwer = require("jiwer", "asr", "Scoring")  # even for an untrained model that writes nothing
     if not reference or not hypothesis:
         return len(reference) + len(hypothesis), len(reference)
-    counts = require("jiwer", "asr", "Scoring").process_words(" ".join(reference), " ".join(hypothesis))
+    counts = jiwer.process_words(" ".join(reference), " ".join(hypothesis))
     return counts.substitutions + counts.deletions + counts.insertions, len(reference)
 
 # %% ../../nbs/text/scoring.ipynb #8127529d
