@@ -21,6 +21,8 @@ _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 # %% ../../nbs/nn/cpu.ipynb #247403c3
 def keep_freed_memory() -> None:
     """For the rest of the process, unless the user has tuned the allocator."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read when the first kernel is made
+        os.environ.setdefault(name, "192")  # room for every block of attention over 30 s, in bf16
     if platform.libc_ver()[0] == "glibc" and not any(
         name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ
     ):
