@@ -10,6 +10,7 @@ has --init-std raised with the root of the width.
 from itertools import product
 
 import torch
+
 from whisper_train.optim.groups import make_groups
 from whisper_train.protocol import loss_terms
 from whisper_train.tasks import s2a, t2s
