@@ -5,16 +5,17 @@ import html
 import json
 import os
 import re
-import shutil
 import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import nbclient
+import nbformat
 import psutil
 import pytest
 import torch
-from helpers import PROGRAM, ROOT, all_gone, lines, metric, refused, run, started, stored, toy, wait_until
+from helpers import ROOT, all_gone, lines, metric, refused, run, started, stored, toy, wait_until
 
 from whisper_train import api
 
@@ -215,8 +216,8 @@ def test_the_tutorials_run(name, monkeypatch):
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
     }.items():
         monkeypatch.setenv(variable, value)
-    shutil.copy(ROOT / f"tutorials/{name}.ipynb", ".")
-    run("-m", "jupyter", "execute", "--inplace", f"{name}.ipynb", program=[PROGRAM[0]])
-    text = json.dumps([cell.get("outputs") for cell in json.loads(Path(f"{name}.ipynb").read_text())["cells"]])
-    assert "image/png" in text and "Finished 2 steps" in text and "error: " not in text
+    notebook = nbformat.read(ROOT / f"tutorials/{name}.ipynb", 4)
+    nbclient.NotebookClient(notebook, timeout=300).execute()
+    text = json.dumps([cell.get("outputs") for cell in notebook.cells])
+    assert "image/png" in text and "Finished 2 steps" in text and "error: " not in text and "Traceback" not in text
     assert {"voice": "<audio", "recogniser": "95% interval", "own_task": "accuracy"}[name] in text
