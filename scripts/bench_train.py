@@ -2,10 +2,9 @@
 
     python scripts/bench_train.py [--tasks s2a t2s] [--sizes micro tiny] [--parts short long generation memory start]
 
-It takes a GPU if there is one, and otherwise 11 GB.
-The clips are random tokens, of 5.5-6.5 s or of 30 s. Contenders take turns, each in a
-process of its own, and a figure is the median over turns, with the range. MFU counts the matrix products that the real
-tokens need, the same for every contender, against the quickest large product of this run.
+It takes a GPU if there is one; on a CPU it needs 11 GB of memory. The clips are random tokens, of 5.5-6.5 s or of 30 s.
+Contenders take turns, each in a process of its own, and a figure is the median over turns, with the range. MFU counts
+the matrix products that the real tokens need, the same for every contender, against this run's quickest large product.
 """
 
 import argparse
