@@ -45,6 +45,10 @@ def unturned(heads: Tensor) -> Tensor:
 # %% ../../nbs/nn/attention.ipynb #328ccf4b
 Turn = Callable[[Tensor], Tensor]
 
+# %% ../../nbs/nn/attention.ipynb #07edd94d
+def _angles(turn: Turn) -> tuple[Tensor | None, Tensor | None]:
+    return (turn.cos, turn.sin) if isinstance(turn, Rotation) else (None, None)
+
 # %% ../../nbs/nn/attention.ipynb #2930ab54
 class Cache:
     """The keys and values of one attention layer during generation, allocated once for `capacity` positions."""
@@ -102,6 +106,11 @@ class Attention(nn.Module):
         def by_head(states: Tensor) -> Tensor:
             return states.view(*states.shape[:2], -1, HEAD_WIDTH).transpose(1, 2)
 
+        if cache is None and cpu.fuses_attention(x):
+            parts = self.query(x), self.key(context.states), self.value(context.states)
+            angles = [*_angles(rotation), *_angles(context.rotation)]
+            fused: Tensor = self.out(cpu.attend_fused(parts, angles, context.visible, causal, self.scale))
+            return fused
         if causal and cache is not None and cache.length:
             assert x.shape[1] == 1, "after the prompt, one position at a time"
             causal = False  # all that the cache holds is its past

@@ -16,12 +16,14 @@ from . import cpu
 # %% ../../nbs/nn/flops.ipynb #b6adde83
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.3) -> float:
-    """The rate of the quickest product within about `seconds`, by either library. The random state is left as it is."""
+    """The rate of the quickest product within about `seconds`, by any library. The random state is left as it is."""
     size, generator = 1024 if device.type == "cpu" else 8192, torch.Generator(device).manual_seed(0)
     left, right = torch.randn(2, size, size, generator=generator, device=device, dtype=dtype)
-    times: list[float] = []
-    while sum(times) < seconds or len(times) < 4:
+    ways, times = [lambda: left @ right.T, lambda: cpu.product(left, right.T)], list[float]()
+    if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        ways.append(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
+    while sum(times) < seconds or len(times) < 2 * len(ways):
         began = time.perf_counter()
-        (cpu.product(left, right) if len(times) % 2 else left @ right.T)[0, 0].cpu()
+        ways[len(times) % len(ways)]()[0, 0].cpu()
         times.append(time.perf_counter() - began)
     return float(2 * size**3 / min(times))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from . import cpu
 from .attention import Context, unturned
 from .mup import BASE_WIDTH
 from .sampling import sample
@@ -69,7 +70,7 @@ class TiedTokens(nn.Module):
 
     def scores(self, x: Tensor) -> Tensor:
         """(..., width) to (..., codes + 1)."""
-        main = functional.linear(self.hidden_to_emb(x), self.main.weight)
+        main = cpu.linear(self.hidden_to_emb(x), self.main.weight)
         return torch.cat([main, functional.linear(x, self.special.weight)], dim=-1)
 
 # %% ../../nbs/nn/text_to_semantic.ipynb #fc1022da

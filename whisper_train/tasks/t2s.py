@@ -29,7 +29,7 @@ from ..data.sources import Sources
 from ..data.survey import survey
 from ..data.tokens import check_tokens
 from ..errors import BadSample, UserError
-from ..nn import gpu, mup
+from ..nn import cpu, gpu, mup
 from ..nn.text_to_semantic import SIZES, TEXT_POSITIONS, TOKEN_POSITIONS, Shape, TextToSemantic
 from ..nn.transformer import Stack
 from ..runs import whisperspeech
@@ -162,7 +162,7 @@ class T2S(TextToSemantic):
             self._scores.append(torch.stack([(logits.argmax(dim=-1) == targets).sum(), (targets != IGNORED).sum()]))
         if not self.training or not self.shape.causal_encoder:
             return logits, loss
-        guesses = functional.linear(memory.states[:, : text.shape[1]], self.bytes.weight) * self.logit_scale
+        guesses = cpu.linear(memory.states[:, : text.shape[1]], self.bytes.weight) * self.logit_scale
         spelling = functional.cross_entropy(guesses.flatten(0, 1).float(), text.flatten(), ignore_index=0)
         return logits, {"semantic": loss, "text": 0.1 * spelling}
 

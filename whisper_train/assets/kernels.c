@@ -1,0 +1,415 @@
+/* Matrix products and attention for x86-64, on float32. nn/kernels compiles this for the processor that it runs on.
+ *
+ * Everything is made of `tile`, which keeps a few rows of a product in registers. No sum is shared between threads, so
+ * the results do not depend on how many there are. The entry points give 1 if memory ran out. */
+#include <immintrin.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+enum { LANES = 16, VECTORS = 4 }; /* a tile's row is VECTORS registers of LANES numbers */
+#elif defined(__AVX2__) && defined(__FMA__)
+enum { LANES = 8, VECTORS = 2 };
+#else
+#error "this processor has neither AVX2 nor AVX-512"
+#endif
+enum { ROWS = 6, COLUMNS = LANES * VECTORS };
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef short halves __attribute__((vector_size(4 * LANES)));
+typedef struct { float *at; long down, across; } matrix; /* the strides from row to row, and column to column */
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define V(address) (*(vec *)(address))
+
+INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long parts(long total, long size) { return (total + size - 1) / size; }
+INLINE vec all(float value) { return value - (vec){0}; } /* which compiles to a broadcast, and keeps every bit */
+INLINE vec choose(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
+INLINE matrix from(matrix m, long row, long column) { m.at += row * m.down + column * m.across; return m; }
+INLINE matrix rows_of(float *at, long down) { return (matrix){at, down, 1}; }
+INLINE matrix flipped(matrix m) { return (matrix){m.at, m.across, m.down}; }
+static float *floats(long count) { return aligned_alloc(64, 64 * parts(count, 16)); }
+
+INLINE ints lane_numbers(void) {
+    ints numbers;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+/* 2 to the power of x <= 0, within 2e-7 of it. Under 2^-100 it is 0, which keeps slow subnormal numbers away. */
+INLINE vec power_of_two(vec x) {
+    vec rounded = x + 12582912.f, rest = x - (rounded - 12582912.f); /* 1.5 * 2^23 leaves no room for a fraction */
+    vec sum = all(1.5403530e-4f) * rest + 1.3333558e-3f;
+    sum = ((((sum * rest + 9.6181291e-3f) * rest + 5.5504109e-2f) * rest + .24022651f) * rest + .69314718f) * rest + 1;
+    return choose(x < -100, all(0), sum * (vec)(((ints)rounded + 127) << 23));
+}
+
+/* ---- Products ---- */
+
+/* A `paired` operand has two bfloat16 in the place of each float: neighbours along the depth, which is thus halved. */
+#ifdef __AVX512BF16__
+enum { HAS_PAIRS = 1 };
+INLINE vec add_pairs(vec sums, vec a, vec b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+INLINE vec narrow(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
+#else
+enum { HAS_PAIRS = 0 };
+#define add_pairs(sums, a, b) (sums)
+#define narrow(first, second) (first)
+#endif
+
+/* c = start + a b, for `rows` by `vectors` registers. `start` may have no address, for zeros. */
+INLINE void tile(int paired, int rows, int vectors, long depth, matrix a, matrix b, matrix start, matrix c) {
+    vec sums[ROWS][VECTORS];
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int j = 0; j < vectors; j++)
+            sums[i][j] = start.at ? V(start.at + i * start.down + j * LANES) : all(0);
+    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, a.at += a.across, b.at += b.down) {
+        vec row[VECTORS];
+        UNROLLED for (int j = 0; j < vectors; j++) row[j] = V(b.at + j * LANES);
+        UNROLLED for (int i = 0; i < rows; i++)
+            UNROLLED for (int j = 0; j < vectors; j++) {
+                vec own = all(a.at[i * a.down]);
+                if (paired) sums[i][j] = add_pairs(sums[i][j], own, row[j]);
+                else sums[i][j] += own * row[j];
+            }
+    }
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int j = 0; j < vectors; j++) V(c.at + i * c.down + j * LANES) = sums[i][j];
+}
+
+static const matrix ZEROS = {0};
+
+/* The same for any rows, and up to COLUMNS columns that fill whole registers. Only `a` may be flipped. */
+INLINE void tiles(int paired, long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
+#define TILE(r, v) case r * 8 + v: if (v <= VECTORS) tile(paired, r, v, depth, a, b, start, c); break;
+#define TILES(r) TILE(r, 1) TILE(r, 2) TILE(r, 3) TILE(r, 4)
+    for (; rows > 0; rows -= ROWS, a.at += ROWS * a.down, c.at += ROWS * c.down) {
+        switch (least(rows, ROWS) * 8 + parts(columns, LANES)) { TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6) }
+        if (start.at) start.at += ROWS * start.down;
+    }
+}
+
+static void __attribute__((noinline))
+strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
+    tiles(0, rows, columns, depth, a, b, start, c);
+}
+
+static void __attribute__((noinline))
+paired_strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
+    tiles(HAS_PAIRS, rows, columns, depth, a, b, start, c);
+}
+
+INLINE void transpose(vec block[LANES]) {
+    ints low = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
+    UNROLLED for (int round = 1; round < LANES; round *= 2) {
+        vec mixed[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++)
+            mixed[i] = __builtin_shuffle(block[i / 2], block[(i + LANES) / 2], low + i % 2 * LANES / 2);
+        UNROLLED for (int i = 0; i < LANES; i++) block[i] = mixed[i];
+    }
+}
+
+/* Copy `source` into rows that are `down` apart, each filled up to whole registers with zeros. */
+static void pack(long rows, long columns, matrix source, float *target, long down) {
+    long whole = columns / LANES * LANES, done = 0;
+    if (source.across == 1)
+        for (; done < rows; done++)
+            for (long j = 0; j < whole; j += LANES) V(target + done * down + j) = V(from(source, done, j).at);
+    else if (source.down == 1) {
+        done = rows / LANES * LANES;
+        for (long j = 0; j < whole; j += LANES)
+            for (long i = 0; i < done; i += LANES) {
+                vec block[LANES];
+                UNROLLED for (int k = 0; k < LANES; k++) block[k] = V(from(source, i, j + k).at);
+                transpose(block);
+                UNROLLED for (int k = 0; k < LANES; k++) V(target + (i + k) * down + j) = block[k];
+            }
+    }
+    for (long i = whole == columns ? done : 0; i < rows; i++)
+        for (long j = i < done ? whole : 0; j < parts(columns, LANES) * LANES; j++)
+            target[i * down + j] = j < columns ? *from(source, i, j).at : 0;
+}
+
+enum { DEPTH = 384, SPAN = 384, BAND = 48 }; /* DEPTH by SPAN of b stays in the second cache, while bands of a go by */
+
+/* As `strip`, where the last register is not full. */
+static void ragged_strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
+    float spare[BAND * COLUMNS];
+    if (start.at) pack(rows, columns, start, spare, COLUMNS);
+    strip(rows, columns, depth, a, b, start.at ? rows_of(spare, COLUMNS) : ZEROS, rows_of(spare, COLUMNS));
+    for (long i = 0; i < rows; i++) memcpy(c.at + i * c.down, spare + i * COLUMNS, columns * sizeof(float));
+}
+
+static int multiply_alone(long rows, long columns, long depth, matrix a, matrix b, matrix bias, matrix c) {
+    float *panels = floats(DEPTH * (SPAN + BAND)), *band = panels + DEPTH * SPAN;
+    if (!panels) return 1;
+    long deep = parts(depth, parts(depth, DEPTH)), wide = parts(columns, parts(columns, SPAN) * COLUMNS) * COLUMNS;
+    for (long left = 0; left < columns; left += wide)
+        for (long k = 0; k < depth; k += deep) {
+            long span = least(wide, columns - left), taken = least(deep, depth - k);
+            for (long j = 0; j < span; j += COLUMNS)
+                pack(taken, least(COLUMNS, span - j), from(b, k, left + j), panels + j * taken, COLUMNS);
+            for (long top = 0; top < rows; top += BAND) {
+                long high = least(BAND, rows - top);
+                matrix own = from(a, top, k);
+                if (a.across != 1) pack(taken, high, flipped(own), band, BAND), own = flipped(rows_of(band, BAND));
+                for (long j = 0; j < span; j += COLUMNS) {
+                    long width = least(COLUMNS, span - j);
+                    matrix target = from(c, top, left + j), start = k ? target : from(bias, top, left + j);
+                    matrix panel = rows_of(panels + j * taken, COLUMNS);
+                    (width % LANES ? ragged_strip : strip)(high, width, taken, own, panel, start, target);
+                }
+            }
+        }
+    free(panels);
+    return 0;
+}
+
+/* c = bias + a b. The bias has an address or no strides. */
+int multiply(int threads, long rows, long columns, long depth, matrix a, matrix b, matrix bias, matrix c) {
+    long high = rows, wide = columns, failed = 0;
+    for (long across = 1; across <= threads; across++) { /* the parts that leave each thread the least to do and copy */
+        long down = threads / across;
+        long own_high = parts(rows, down * ROWS) * ROWS, own_wide = parts(columns, across * COLUMNS) * COLUMNS;
+        own_high = least(own_high, rows), own_wide = least(own_wide, columns);
+        if ((own_high + 32) * (own_wide + 16) < (high + 32) * (wide + 16)) high = own_high, wide = own_wide;
+    }
+#pragma omp parallel for num_threads(threads) collapse(2) reduction(| : failed)
+    for (long top = 0; top < rows; top += high)
+        for (long left = 0; left < columns; left += wide)
+            failed |= multiply_alone(least(high, rows - top), least(wide, columns - left), depth, from(a, top, 0),
+                                     from(b, 0, left), from(bias, top, left), from(c, top, left));
+    return failed;
+}
+
+/* ---- Attention ----
+ * One head of one sample at a time, in blocks of QUERIES by KEYS that stay in the first cache. A block has a row for
+ * each key, so that softmax runs down its columns, a register of queries at once. Scores are in base 2. */
+
+enum { HEAD = 64, QUERIES = 64, KEYS = 64 };
+
+typedef struct {
+    long batch, heads, queries, keys, causal;
+    long halved; /* the products may round their operands to bfloat16 */
+    float scale;
+    float *query, *key, *value; /* (batch, positions, heads, HEAD) */
+    float *query_cos, *query_sin, *key_cos, *key_sin; /* (positions, HEAD), or none */
+    unsigned char *visible; /* (batch, keys), or none; never with `causal` */
+    float *mixed; /* the result, in the shape of `query` */
+    float *log_sums; /* (batch, heads, queries): of softmax's denominators, for the way back */
+    float *to_mixed, *to_query, *to_key, *to_value; /* gradients */
+} attention;
+
+/* Where a head's row for `position` starts, among `positions`. */
+INLINE long place(const attention *a, long head, long positions, long position) {
+    return ((head / a->heads * positions + position) * a->heads + head % a->heads) * HEAD;
+}
+
+/* Rotate a row, forwards or with a `direction` of -1 back, and multiply it by `factor`. */
+INLINE void turn(float *row, float *cos, float *sin, long position, float direction, float factor, float *target) {
+    UNROLLED for (int j = 0; j < HEAD; j += LANES) {
+        vec own = V(row + j), other = V(row + (j + HEAD / 2) % HEAD);
+        if (cos) own = own * V(cos + position * HEAD + j) + direction * other * V(sin + position * HEAD + j);
+        V(target + j) = own * factor;
+    }
+}
+
+INLINE int is_visible(const attention *a, long head, long key) {
+    return !a->visible || a->visible[head / a->heads * a->keys + key];
+}
+
+/* Copy out a head's visible keys, rotated, and their values. Gives how many there are. */
+static long gather_keys(const attention *a, long head, float *keys, float *values) {
+    long count = 0;
+    for (long key = 0; key < a->keys; key++)
+        if (is_visible(a, head, key)) {
+            turn(a->key + place(a, head, a->keys, key), a->key_cos, a->key_sin, key, 1, 1, keys + count * HEAD);
+            memcpy(values + count++ * HEAD, a->value + place(a, head, a->keys, key), HEAD * sizeof(float));
+        }
+    return count;
+}
+
+/* Copy out `count` queries from `first`, rotated and scaled, both as rows and as columns. */
+static void gather_queries(const attention *a, long head, long first, long count, float *rows, float *columns) {
+    for (long i = 0; i < count; i++)
+        turn(a->query + place(a, head, a->queries, first + i), a->query_cos, a->query_sin, first + i, 1,
+             a->scale * (float)M_LOG2E, rows + i * HEAD);
+    pack(HEAD, count, flipped(rows_of(rows, HEAD)), columns, QUERIES);
+}
+
+#define BLOCK(name, size) float name[size] __attribute__((aligned(64)))
+
+/* A block of `depth` by `count`, with its rows paired in `target`. Beyond an odd depth lie zeros. */
+static matrix pair(long depth, long count, matrix block, float *target) {
+    if (block.across == 1) {
+        halves interleaved = (halves)(lane_numbers() * 0x10001 + (LANES << 16));
+        for (long k = 0; k < depth; k += 2)
+            for (long j = 0; j < count; j += LANES) {
+                vec second = k + 1 < depth ? V(from(block, k + 1, j).at) : all(0);
+                halves both = (halves)narrow(V(from(block, k, j).at), second);
+                V(target + k / 2 * HEAD + j) = (vec)__builtin_shuffle(both, interleaved);
+            }
+        return rows_of(target, HEAD);
+    }
+    for (long j = 0; j < count; j++)
+        for (int k = 0; k < depth; k += 2 * LANES) {
+            float *at = from(block, k, j).at;
+            vec first = choose(lane_numbers() + k < (int)depth, V(at), all(0));
+            vec second = choose(lane_numbers() + k + LANES < (int)depth, V(at + LANES), all(0));
+            V(target + (j * HEAD + k) / 2) = narrow(first, second);
+        }
+    return flipped(rows_of(target, HEAD / 2));
+}
+
+/* block = rows columns, for `keys` by `queries`. On the diagonal, what lies wholly in the future is left as it was. */
+static void score(int paired, long keys, long queries, int diagonal, float *rows, float *columns, float *block) {
+    BLOCK(left, KEYS * HEAD / 2); BLOCK(right, HEAD * QUERIES / 2);
+    matrix a = rows_of(rows, HEAD), b = rows_of(columns, QUERIES);
+    if (paired) a = flipped(pair(HEAD, keys, flipped(a), left)), b = pair(HEAD, queries, b, right);
+    long band = diagonal ? LANES : keys;
+    for (long top = 0; top < keys; top += band)
+        for (long j = top; j < queries; j += COLUMNS)
+            (paired ? paired_strip : strip)(least(band, keys - top), least(COLUMNS, queries - j), HEAD >> paired,
+                                            from(a, top, 0), from(b, 0, j), ZEROS,
+                                            from(rows_of(block, QUERIES), top, j));
+}
+
+/* sums += weights rows, for `count` sums of `depth` rows. A `triangle` of 1 or -1 has zeros above or below. */
+static void mix(int paired, long count, long depth, int triangle, matrix weights, float *rows, float *sums) {
+    BLOCK(left, KEYS * QUERIES / 2); BLOCK(right, KEYS * HEAD / 2);
+    matrix b = rows_of(rows, HEAD), c = rows_of(sums, HEAD);
+    if (paired) weights = flipped(pair(depth, count, flipped(weights), left)), b = pair(depth, HEAD, b, right);
+    long band = triangle ? 2 * ROWS : count;
+    for (long top = 0; top < count; top += band) {
+        long first = triangle < 0 ? top : 0, last = triangle > 0 ? least(top + band, depth) : depth;
+        first >>= paired, last = (last + paired) >> paired;
+        for (long j = 0; j < HEAD; j += COLUMNS)
+            (paired ? paired_strip : strip)(least(band, count - top), COLUMNS, last - first, from(weights, top, first),
+                                            from(b, first, j), from(c, top, j), from(c, top, j));
+    }
+}
+
+static void hide_future(long keys, long queries, float *block, float value) {
+    for (int key = 0; key < keys; key++)
+        for (int j = 0; j < least(key, queries); j += LANES)
+            V(block + key * QUERIES + j) = choose(lane_numbers() + j < key, all(value), V(block + key * QUERIES + j));
+}
+
+/* Turn scores into weights relative to the `tops` so far, add them to `sums`, and say how the earlier ones `shrink`. */
+static void weigh(long keys, long queries, float *block, float *tops, float *sums, float *shrink) {
+    for (long j = 0; j < queries; j += LANES) {
+        vec top = V(tops + j), other = top, sum = all(0);
+        for (long key = 0; key < keys; key++) {
+            vec own = V(block + key * QUERIES + j), higher = choose(own > other, own, other);
+            other = top, top = higher; /* two maxima in turn, so that neither waits for the other */
+        }
+        top = choose(other > top, other, top);
+        for (long key = 0; key < keys; key++)
+            sum += V(block + key * QUERIES + j) = power_of_two(V(block + key * QUERIES + j) - top);
+        V(shrink + j) = power_of_two(V(tops + j) - top);
+        V(sums + j) = V(sums + j) * V(shrink + j) + sum;
+        V(tops + j) = top;
+    }
+}
+
+static void attend_head(const attention *a, long head, float *keys) {
+    float *values = keys + a->keys * HEAD;
+    int paired = HAS_PAIRS && a->halved;
+    long visible = gather_keys(a, head, keys, values);
+    for (long first = 0; first < a->queries; first += QUERIES) {
+        BLOCK(columns, HEAD * QUERIES); BLOCK(block, KEYS * QUERIES); BLOCK(mixed, QUERIES * HEAD);
+        BLOCK(tops, QUERIES); BLOCK(sums, QUERIES); BLOCK(shrink, QUERIES);
+        long count = least(QUERIES, a->queries - first), seen = a->causal ? first + count : visible;
+        gather_queries(a, head, first, count, mixed, columns);
+        memset(mixed, 0, sizeof mixed);
+        for (int i = 0; i < QUERIES; i++) tops[i] = -INFINITY, sums[i] = 0;
+        for (long key = 0; key < seen; key += KEYS) {
+            long taken = least(KEYS, seen - key), diagonal = a->causal && key == first;
+            score(paired, taken, count, diagonal, keys + key * HEAD, columns, block);
+            if (diagonal) hide_future(taken, count, block, -INFINITY);
+            weigh(taken, count, block, tops, sums, shrink);
+            for (long i = 0; i < count; i++)
+                UNROLLED for (int j = 0; j < HEAD; j += LANES) V(mixed + i * HEAD + j) *= shrink[i];
+            mix(paired, count, taken, diagonal, flipped(rows_of(block, QUERIES)), values + key * HEAD, mixed);
+        }
+        for (long i = 0; i < count; i++) {
+            turn(mixed + i * HEAD, 0, 0, 0, 1, 1 / sums[i], a->mixed + place(a, head, a->queries, first + i));
+            a->log_sums[head * a->queries + first + i] = tops[i] + log2f(sums[i]);
+        }
+    }
+}
+
+INLINE float dot(float *one, float *other) {
+    vec sums = all(0);
+    float sum = 0;
+    UNROLLED for (int j = 0; j < HEAD; j += LANES) sums += V(one + j) * V(other + j);
+    UNROLLED for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+    return sum;
+}
+
+/* The weights are worked out again, so that memory grows with the length and not with its square. */
+static void attend_head_back(const attention *a, long head, float *keys) {
+    float *values = keys + a->keys * HEAD, *to_keys = values + a->keys * HEAD, *to_values = to_keys + a->keys * HEAD;
+    long visible = gather_keys(a, head, keys, values);
+    int paired = HAS_PAIRS && a->halved;
+    memset(to_keys, 0, 2 * a->keys * HEAD * sizeof(float));
+    for (long first = 0; first < a->queries; first += QUERIES) {
+        BLOCK(queries, QUERIES * HEAD); BLOCK(columns, HEAD * QUERIES); BLOCK(to_queries, QUERIES * HEAD) = {0};
+        BLOCK(to_mixed, QUERIES * HEAD); BLOCK(to_mixed_columns, HEAD * QUERIES);
+        BLOCK(weights, KEYS * QUERIES); BLOCK(to_scores, KEYS * QUERIES);
+        BLOCK(log_sums, QUERIES) = {0}; BLOCK(means, QUERIES) = {0};
+        long count = least(QUERIES, a->queries - first), seen = a->causal ? first + count : visible;
+        gather_queries(a, head, first, count, queries, columns);
+        for (long i = 0; i < count; i++) {
+            long at = place(a, head, a->queries, first + i);
+            memcpy(to_mixed + i * HEAD, a->to_mixed + at, HEAD * sizeof(float));
+            log_sums[i] = a->log_sums[head * a->queries + first + i], means[i] = dot(a->to_mixed + at, a->mixed + at);
+        }
+        pack(HEAD, count, flipped(rows_of(to_mixed, HEAD)), to_mixed_columns, QUERIES);
+        for (long key = 0; key < seen; key += KEYS) {
+            long taken = least(KEYS, seen - key), diagonal = a->causal && key == first;
+            score(paired, taken, count, diagonal, keys + key * HEAD, columns, weights);
+            if (diagonal) hide_future(taken, count, weights, -INFINITY);
+            for (long i = 0; i < taken; i++)
+                for (long j = 0; j < count; j += LANES)
+                    V(weights + i * QUERIES + j) = power_of_two(V(weights + i * QUERIES + j) - V(log_sums + j));
+            mix(paired, taken, count, -diagonal, rows_of(weights, QUERIES), to_mixed, to_values + key * HEAD);
+            score(paired, taken, count, diagonal, values + key * HEAD, to_mixed_columns, to_scores);
+            if (diagonal) hide_future(taken, count, to_scores, 0);
+            for (long i = 0; i < taken; i++)
+                for (long j = 0; j < count; j += LANES)
+                    V(to_scores + i * QUERIES + j) =
+                        V(weights + i * QUERIES + j) * (V(to_scores + i * QUERIES + j) - V(means + j));
+            mix(paired, taken, count, -diagonal, rows_of(to_scores, QUERIES), queries, to_keys + key * HEAD);
+            mix(paired, count, taken, diagonal, flipped(rows_of(to_scores, QUERIES)), keys + key * HEAD, to_queries);
+        }
+        for (long i = 0; i < count; i++)
+            turn(to_queries + i * HEAD, a->query_cos, a->query_sin, first + i, -1, a->scale,
+                 a->to_query + place(a, head, a->queries, first + i));
+    }
+    for (long key = 0, count = 0; key < a->keys; key++) {
+        float *to_key = a->to_key + place(a, head, a->keys, key), *to_value = a->to_value + place(a, head, a->keys, key);
+        if (is_visible(a, head, key)) {
+            turn(to_keys + count * HEAD, a->key_cos, a->key_sin, key, -1, (float)M_LN2, to_key);
+            memcpy(to_value, to_values + count++ * HEAD, HEAD * sizeof(float));
+        } else
+            memset(to_key, 0, HEAD * sizeof(float)), memset(to_value, 0, HEAD * sizeof(float));
+    }
+}
+
+/* Fills `mixed` and `log_sums`; or with `to_mixed` given, the other gradients. */
+int attend(int threads, const attention *a) {
+    int failed = 0;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
+    for (long head = 0; head < a->batch * a->heads; head++) {
+        float *scratch = floats(4 * a->keys * HEAD);
+        if (scratch) (a->to_mixed ? attend_head_back : attend_head)(a, head, scratch);
+        failed |= !scratch;
+        free(scratch);
+    }
+    return failed;
+}
