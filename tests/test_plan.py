@@ -16,7 +16,9 @@ from whisper_train.data.plan import Plan
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 shard_sizes = st.lists(st.integers(0, 60), min_size=1, max_size=8).filter(any)
-batchings = st.builds(Batching, st.integers(1, 20), st.none() | st.floats(3, 300), st.integers(1, 3))
+batchings = st.builds(
+    Batching, st.integers(1, 20), st.none() | st.floats(3, 300), st.integers(1, 3), mix_below_seconds=st.floats(0, 6)
+)
 
 
 def make_plan(sizes, batching, seed=0, shares=None, window=40):
@@ -54,6 +56,14 @@ def test_each_sample_comes_once_an_epoch_within_the_budget(sizes, batching, worl
                     assert len(samples) * max(seconds for *_, seconds in samples) <= batching.seconds * 1.0001
                 assert batching.seconds or len(samples) <= batching.size
         assert sorted(seen) == everything
+
+
+@seeded
+@given(st.lists(st.floats(0, 30), max_size=20), st.floats(1, 100), st.integers(1, 3))
+def test_passes_hold_each_sample_once_within_their_seconds(seconds, limit, accumulate):
+    passes = Share(pass_seconds=limit).passes([round(each, 2) for each in seconds], accumulate)
+    assert sorted(place for part in passes for place in part) == list(range(len(seconds)))
+    assert all(len(part) * round(seconds[place], 2) <= limit * 1.0001 for part in passes for place in part[1:])
 
 
 @settings(seeded, max_examples=60)

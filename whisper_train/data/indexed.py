@@ -140,12 +140,12 @@ class IndexedFeed(Feed):
         windows = self._telling_windows()
         return [self._first_good(windows[0], 1), self._first_good(windows[-1], -1)]
 
-    def padding(self) -> float:
+    def padding(self, pass_seconds: float | None = None) -> float:
         """The part of the first window's batches that is padding."""
         window = self.plan.window(1)
-        return 1 - float(window.seconds.sum()) / sum(
-            len(chosen) * float(window.seconds[chosen].max()) for chosen in window.steps
-        )
+        steps, share = (window.seconds[chosen].tolist() for chosen in window.steps), Share(pass_seconds=pass_seconds)
+        padded = sum(len(part) * max(own[each] for each in part) for own in steps for part in share.passes(own, 1))
+        return 1 - float(window.seconds.sum()) / padded
 
     def steps(
         self, numbers: Sequence[int], share: Share, workers: int, pin: bool = False

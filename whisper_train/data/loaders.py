@@ -65,7 +65,7 @@ def training_feed(dataset: Any, batching: Batching, seed: int, loader: str = "au
             console.say(
                 f"{split.root} has no validation set, so {split.selection.low:.0%} of it is held out, by key hash."
             )
-    batching = replace(batching, by_length=dataset.by_length)
+    batching = replace(batching, by_length=dataset.by_length, mix_below_seconds=dataset.mix_below_seconds)
     return _loader_class(dataset.splits, loader)(dataset, dataset.splits, batching, seed)
 
 # %% ../../nbs/data/loaders.ipynb #79c6e2a8

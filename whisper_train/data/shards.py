@@ -28,6 +28,7 @@ class Shards:
     raises `BadSample` to skip it. `collate(samples)` makes the model's arguments; by default, each column stacked.
     `info` is plain data for `make_model`, and travels in the checkpoint. Samples over `max_seconds` count as bad.
     Without `by_length` a batch is a random draw, which suits a `collate` that packs. `fraction` keeps a fixed part.
+    Where most clips are under `mix_below_seconds`, each training step takes groups of four different lengths.
     """
 
     source: Sources | str | os.PathLike[str]
@@ -40,6 +41,7 @@ class Shards:
     _: KW_ONLY
     max_seconds: float | None = None
     by_length: bool = True
+    mix_below_seconds: float = 0.0
     fraction: float = 1.0
 
     def __post_init__(self) -> None:

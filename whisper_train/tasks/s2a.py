@@ -146,7 +146,9 @@ def load_datasets(
             partial(_checked, info=info, random_trunc_p=truncation),
             partial(_collate, semantic_codes=info["semantic_codes"]),
         )
-        return Shards(data, name, COLUMNS, "atoks", transform, collate, info, max_seconds=MAX_SECONDS)
+        return Shards(
+            data, name, COLUMNS, "atoks", transform, collate, info, max_seconds=MAX_SECONDS, mix_below_seconds=2
+        )
 
     return split("train", random_trunc_p), split("validation", 0)
 

@@ -63,7 +63,7 @@ class DryRun(pl.Callback):
         padding = (
             None
             if not padded
-            else job.feed.padding()
+            else job.feed.padding(self.steps.share.pass_seconds)
             if isinstance(job.feed, IndexedFeed) and job.feed.batching.by_length
             else 1 - sum(part.seconds for part in parts) / padded
         )

@@ -17,6 +17,7 @@ import lightning.pytorch as pl
 import torch
 
 from .. import console
+from ..data.batching import Share
 from ..data.feed import Step
 from ..data.indexed import too_many_bad
 from ..errors import Failure, UserError, suggest
@@ -53,11 +54,17 @@ class Steps:
             self._length = len(self.numbers())
         return self._length
 
-    def __iter__(self) -> Iterator[Parcel]:
+    @property
+    def share(self) -> Share:
+        """This rank's. Only a CPU that is alone takes a batch in passes."""
         task, share = self.task, self.task.peers.share
         if task.device.type == "cpu" and share.world == 1 and not task.job.settings.torch_compile:
-            share = replace(share, pass_seconds=getattr(task.model, "cpu_pass_seconds", None))
-        self._steps = task.job.feed.steps(self.numbers(), share, self.workers, pin=task.device.type == "cuda")
+            return replace(share, pass_seconds=getattr(task.model, "cpu_pass_seconds", None))
+        return share
+
+    def __iter__(self) -> Iterator[Parcel]:
+        task = self.task
+        self._steps = task.job.feed.steps(self.numbers(), self.share, self.workers, pin=task.device.type == "cuda")
         for _ in range(len(self)):
             began = time.perf_counter()
             self.current = next(self._steps)
@@ -115,6 +122,8 @@ class Supervisor(pl.Callback):
             )
             return
         self.task.begin()
+        if self.reporter and hasattr(self.task.model, "flops"):
+            self.reporter.peak_flops()  # now, before the loader's workers compete with it
         stored, self.stored = self.task.peers.from_first(self.stored), None
         if stored:
             self._resume(stored)
