@@ -67,6 +67,9 @@ INLINE void tile(int paired, int rows, int vectors, long depth, matrix a, matrix
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++)
             sums[i][j] = start.at ? V(start.at + i * start.down + j * LANES) : all(0);
+    if (depth > 64) /* a large product, whose next tile is not in the cache */
+        UNROLLED for (int i = 0; i < rows; i++)
+            UNROLLED for (int j = 0; j < vectors; j++) __builtin_prefetch(from(c, i + ROWS, j * LANES).at, 1, 2);
     _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, a.at += a.across, b.at += b.down) {
         vec row[VECTORS];
         UNROLLED for (int j = 0; j < vectors; j++) row[j] = V(b.at + j * LANES);
@@ -118,7 +121,10 @@ static void pack(long rows, long columns, matrix source, float *target, long dow
     long whole = columns / LANES * LANES, done = 0;
     if (source.across == 1)
         for (; done < rows; done++)
-            for (long j = 0; j < whole; j += LANES) V(target + done * down + j) = V(from(source, done, j).at);
+            for (long j = 0; j < whole; j += LANES) {
+                __builtin_prefetch(from(source, done + 12, j).at);
+                V(target + done * down + j) = V(from(source, done, j).at);
+            }
     else if (source.down == 1) {
         done = rows / LANES * LANES;
         for (long j = 0; j < whole; j += LANES)
@@ -134,7 +140,7 @@ static void pack(long rows, long columns, matrix source, float *target, long dow
             target[i * down + j] = j < columns ? *from(source, i, j).at : 0;
 }
 
-enum { DEPTH = 384, SPAN = 384, BAND = 48 }; /* DEPTH by SPAN of b stays in the second cache, while bands of a go by */
+enum { DEPTH = 384, SPAN = 384, BAND = 96 }; /* DEPTH by SPAN of b stays in the second cache, while bands of a go by */
 
 /* As `strip`, where the last register is not full. */
 static void ragged_strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {

@@ -174,19 +174,17 @@ def attend_in_blocks(
 class _SummedLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, tables: Tensor, targets: Tensor, ignored: int) -> Tensor:
-        sums, to_states, to_tables = [], [], []
-        for state, table, target in zip(states, tables, targets[:, :, None], strict=True):
-            logits, real = (
-                product(state, table.T).to(torch.promote_types(table.dtype, torch.float32)),
-                target != ignored,
-            )
+        sums, to_states, to_tables = [], torch.empty_like(states), []
+        for state, table, target, to_state in zip(states, tables, targets[:, :, None], to_states, strict=True):
+            real = target != ignored
+            logits = product(state, table.T).to(torch.promote_types(table.dtype, torch.float32))
             below_top = logits.amax(dim=1, keepdim=True) - logits.gather(1, target)
             chances = torch.softmax(logits, dim=1, out=logits)
             sums.append(((below_top - chances.amax(dim=1, keepdim=True).log()) * real).sum())
             errors = chances.scatter_(1, target, chances.gather(1, target) - 1).to(state.dtype)
-            to_states.append(product(errors, table).mul_(real))
+            torch.mul(product(errors, table), real, out=to_state)
             to_tables.append(product(errors.T, state * real))
-        ctx.save_for_backward(torch.stack(to_states, dim=1).transpose(0, 1), torch.stack(to_tables))
+        ctx.save_for_backward(to_states, torch.stack(to_tables))
         return torch.stack(sums)
 
     @staticmethod
