@@ -78,6 +78,7 @@ INLINE void tile(int paired, int rows, int vectors, long depth, matrix a, matrix
                 vec own = all(a.at[i * a.down]);
                 if (paired) sums[i][j] = add_pairs(sums[i][j], own, row[j]);
                 else sums[i][j] += own * row[j];
+                __asm__ volatile("" : "+v"(sums[i][j])); /* or gcc loads all of a's first, and runs out of registers */
             }
     }
     UNROLLED for (int i = 0; i < rows; i++)
