@@ -1,6 +1,7 @@
 """The processes that bench_train.py measures. Each trains or generates on one case, and prints one line of JSON."""
 
 import json
+import re
 import resource
 import shlex
 import sys
@@ -150,6 +151,21 @@ def train(case: Case, contender: str) -> dict:
     return {"seconds": ends[1] - ends[0], "peaks": peaks}
 
 
+def profile(case: Case, contender: str) -> dict:
+    """The parts of a bare loop's time on a CPU that go to products, and to attention's products with their softmax."""
+    keep_freed_memory()
+    model = case.our_model()
+    steps = [[batch.arguments for batch in step.batches] for step in case.planned(model.cpu_pass_seconds)]
+    loop(case, model, steps[:1], fused=True)
+    with torch.profiler.profile() as profiler:
+        began = now()
+        loop(case, model, steps, fused=True)
+        seconds = now() - began
+    own = {event.key: event.self_cpu_time_total / 1e6 / seconds for event in profiler.key_averages()}
+    kinds = {"products": r"aten::(add|b)?mm|_Product(Backward)?|_SummedLosses", "attention": r"_FusedAttention\w*"}
+    return {kind: sum(own[key] for key in own if re.fullmatch(names, key)) for kind, names in kinds.items()}
+
+
 def generate(case: Case, contender: str) -> dict:
     """Frames a second for the first clip, at the second try. The peer has its cache and its merged layers."""
     ours, arguments = contender == "whisper_train", case.planned()[0].batches[0].arguments
@@ -173,5 +189,6 @@ def generate(case: Case, contender: str) -> dict:
 
 if __name__ == "__main__":
     with redirect_stdout(sys.stderr):
-        result = {"train": train, "generate": generate}[sys.argv[1]](Case(**json.loads(sys.argv[3])), sys.argv[2])
+        measure = {"train": train, "profile": profile, "generate": generate}[sys.argv[1]]
+        result = measure(Case(**json.loads(sys.argv[3])), sys.argv[2])
     print(json.dumps(result))

@@ -1,6 +1,6 @@
 """Training and generation beside whisperspeech 0.8.9, on the same clips, sizes, batches, precision and threads.
 
-    python scripts/bench_train.py [--tasks s2a t2s] [--sizes micro tiny] [--parts short long generation memory start]
+    python scripts/bench_train.py [--tasks s2a t2s] [--sizes micro tiny] [--parts short long generation ...]
 
 It takes a GPU if there is one; on a CPU it needs 11 GB of memory. The clips are random tokens, of 5.5-6.5 s or of 30 s.
 Contenders take turns, each in a process of its own, and a figure is the median over turns, with the range. MFU counts
@@ -103,7 +103,7 @@ def start() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parts = ["short", "long", "generation", "memory", "start"]
+    parts = ["short", "long", "profile", "generation", "memory", "start"]
     parser.add_argument("--tasks", nargs="+", default=["s2a", "t2s"], choices=["s2a", "t2s"])
     parser.add_argument("--sizes", nargs="+", default=["micro", "tiny"])
     parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
@@ -124,10 +124,14 @@ def main() -> None:
                 print(f"{task} {size}, 6 s clips, batches of {case.batch}")
                 contenders = dict.fromkeys(["bare loop", OURS, "peer, unpadded"], 1 + 4 * steps)
                 training(case, contenders | {"peer": 1 + (steps + 1) // 2}, arguments.turns)
+            long = replace(case, data=data["long"], batch=4 * SCALE)
             if "long" in arguments.parts:
                 print(f"{task} {size}, 30 s clips, batches of {4 * SCALE}")
-                long = replace(case, data=data["long"], batch=4 * SCALE)
                 training(long, dict.fromkeys([OURS, "peer"], 2 + steps), arguments.turns)
+            if "profile" in arguments.parts and DEVICE.type == "cpu":
+                for name, own in (("6 s", case), ("30 s", long)):
+                    shares = measured("profile", OURS, replace(own, steps=1 + steps)).items()
+                    print(f"{task} {size}, time on {name} clips:", *(f"{kind} {share:.0%}" for kind, share in shares))
             if "generation" in arguments.parts:
                 print(f"{task} {size}, generating 6 s, batch 1, fp32")
                 generation(case, arguments.turns)

@@ -53,8 +53,11 @@ def loss_and_gradient(model, batch, half=False):
     return loss.item(), torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
 
 
+@pytest.mark.parametrize("compiler", [True, False])
 @pytest.mark.parametrize("task", [s2a, t2s])
-def test_the_cpu_path_and_round_lengths_give_the_loss_and_gradient_of_plain_torch(task, monkeypatch):
+def test_the_cpu_path_and_round_lengths_give_the_loss_and_gradient_of_plain_torch(task, compiler, monkeypatch):
+    if not compiler:
+        monkeypatch.setattr(cpu.kernels, "library", lambda: None)
     model, batch = model_and_batch(task)
     found = [loss_and_gradient(model, batch), loss_and_gradient(model, model.round_lengths(*batch))]
     half = loss_and_gradient(model, batch, half=True)
@@ -102,6 +105,23 @@ def test_a_batch_in_several_passes_is_the_same_step(clips):
     assert metric("passes", "perf/padding")[1] < 0.9 * metric("whole", "perf/padding")[1]
     for key in ("train_loss", "grad_norm", "val_loss"):
         assert metric("passes", key) == pytest.approx(metric("whole", key), rel=1e-4)
+
+
+def test_a_step_of_very_short_clips_has_several_lengths_and_the_dry_run_knows_its_padding(clips):
+    members = []
+    for number in range(64):
+        tokens = 5 + number // 2
+        members += [
+            (f"w{number}.atoks.npy", np.zeros((4, 3 * tokens), int)),
+            (f"w{number}.stoks.npy", np.zeros(tokens, int)),
+            (f"w{number}.spk_emb.npy", np.ones(192, "f")),
+        ]
+    write_tar("clips/train-0.tar", members)
+    train(f"s2a {SMALL}", clips, "--batch-size", 16, "--log-every-n-steps", 1, name="words", steps=4)
+    paddings = metric("words", "perf/padding")
+    words = ["--task", f"s2a {SMALL}", "--input-dir", clips, "--batch-size", 16, "--dry-run", "--json"]
+    assert run(*words).json["padding"] == pytest.approx(np.mean(list(paddings.values())), abs=0.02)
+    assert run(*words, "--devices", 2).json["padding"] > 0.3 > max(paddings.values())  # in one pass
 
 
 def test_a_step_that_is_skipped_unseen_leaves_what_one_skipped_at_once_does(data):

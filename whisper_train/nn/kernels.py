@@ -54,9 +54,7 @@ def library() -> ctypes.CDLL | None:
                 return _built(Path(folder), flags)
     except (Failure, OSError, subprocess.CalledProcessError) as error:
         console.record(f"The CPU kernels cannot be built: {getattr(error, 'stderr', error)}")
-        console.warn(
-            "training on this CPU is slower without gcc 10 or later. Install it: apt install gcc, or the like."
-        )
+        console.warn("the CPU kernels cannot be built, so training is slower. They need gcc 10+: apt install gcc.")
         return None
 
 # %% ../../nbs/nn/kernels.ipynb #05bb51b4
