@@ -75,7 +75,7 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if not (trains_here(values) and _suits_kernel(values)):
         return nn.functional.linear(values, weight, bias)
     result: Tensor = _Product.apply(values.flatten(0, -2), weight, bias)  # type: ignore[no-untyped-call]
-    return result.unflatten(0, values.shape[:-1])
+    return result.view(*values.shape[:-1], -1)
 
 # %% ../../nbs/nn/cpu.ipynb #5ade4da6
 class Linear(nn.Linear):

@@ -7,6 +7,7 @@ __all__ = ['peak_flops']
 
 # %% ../../nbs/nn/flops.ipynb #59362f4c
 import time
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -19,7 +20,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.3) -
     """The rate of the quickest product within about `seconds`, by any library. The random state is left as it is."""
     size, generator = 1024 if device.type == "cpu" else 8192, torch.Generator(device).manual_seed(0)
     left, right = torch.randn(2, size, size, generator=generator, device=device, dtype=dtype)
-    ways, times = [lambda: left @ right.T, lambda: cpu.product(left, right.T)], list[float]()
+    ways: list[Callable[[], torch.Tensor]] = [lambda: left @ right.T, lambda: cpu.product(left, right.T)]
+    times: list[float] = []
     if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
         ways.append(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
     while sum(times) < seconds or len(times) < 2 * len(ways):
