@@ -147,7 +147,7 @@ def load_datasets(
             partial(_collate, semantic_codes=info["semantic_codes"]),
         )
         return Shards(
-            data, name, COLUMNS, "atoks", transform, collate, info, max_seconds=MAX_SECONDS, mix_below_seconds=2
+            data, name, COLUMNS, "atoks", transform, collate, info, max_seconds=MAX_SECONDS, mix_below_seconds=1
         )
 
     return split("train", random_trunc_p), split("validation", 0)
