@@ -101,11 +101,11 @@ def loop(case: Case, model: torch.nn.Module, steps: list[list[tuple]], **adam: b
         optimizer.zero_grad()
 
 
-def bare(case: Case) -> None:
+def bare_model_and_steps(case: Case) -> tuple[torch.nn.Module, list[list[tuple]]]:
     keep_freed_memory()
     model = case.our_model()
     steps = case.planned(model.cpu_pass_seconds if DEVICE.type == "cpu" else None)
-    loop(case, model, [[batch.arguments for batch in step.batches] for step in steps], fused=True)
+    return model, [[batch.arguments for batch in step.batches] for step in steps]
 
 
 def peer_batches(case: Case, padded: bool) -> Iterator[list[tuple]]:
@@ -130,7 +130,7 @@ def peer_batches(case: Case, padded: bool) -> Iterator[list[tuple]]:
 
 TRAINERS = {
     "whisper_train": command_line,
-    "bare loop": bare,
+    "bare loop": lambda case: loop(case, *bare_model_and_steps(case), fused=True),
     "peer": lambda case: loop(case, case.peer_model(), list(peer_batches(case, padded=True))),
     "peer, unpadded": lambda case: loop(case, case.peer_model(), list(peer_batches(case, padded=False))),
 }
@@ -153,9 +153,7 @@ def train(case: Case, contender: str) -> dict:
 
 def profile(case: Case, contender: str) -> dict:
     """The parts of a bare loop's time on a CPU that go to products, and to attention's products with their softmax."""
-    keep_freed_memory()
-    model = case.our_model()
-    steps = [[batch.arguments for batch in step.batches] for step in case.planned(model.cpu_pass_seconds)]
+    model, steps = bare_model_and_steps(case)
     loop(case, model, steps[:1], fused=True)
     with torch.profiler.profile() as profiler:
         began = now()
