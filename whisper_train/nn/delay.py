@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from . import cpu
+from . import cpu, fused
 
 # %% ../../nbs/nn/delay.ipynb #1531192b
 CODES = 1024
@@ -81,6 +81,8 @@ class CodeHead(nn.Module):
 
     def losses(self, x: Tensor, tables: Tensor, scale: float, targets: Tensor) -> tuple[Tensor | None, Tensor]:
         """The logits, unless it is quicker to do without, and each codebook's summed loss. `PAD` is no target."""
+        if self.training and fused.suits(self, x):
+            return None, fused.head_losses(x, self.splitter, tables * scale, targets, PAD)
         if self.training and cpu.trains_here(x):
             return None, cpu.summed_losses(self._states(x), tables * scale, targets, PAD)
         logits = self(x, tables, scale)

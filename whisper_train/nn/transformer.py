@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..errors import UserError
-from . import cpu
+from . import cpu, fused
 from .attention import HEAD_WIDTH, Attention, Cache, Context, Rotation, Turn, unturned
 
 # %% ../../nbs/nn/transformer.ipynb #f78aecc0
@@ -88,10 +88,14 @@ class Block(nn.Module):
         caches: Sequence[Cache | None] = (None, None),
     ) -> Tensor:
         """`x` is (batch, positions, width). Padding comes last, so a causal block needs no mask for it."""
+        visible = None if self.causal else visible
+        if caches[0] is None and fused.suits(self, x):
+            x = fused.attention(x, self.attn_ln, self.attn, rotation, Context(x, rotation, visible), self.causal)
+            if memory is not None:
+                x = fused.attention(x, self.cross_attn_ln, self.cross_attn, rotation, memory)
+            return fused.feed_forward(x, self.mlp_ln, self.mlp)
         normed = self.attn_ln(x)
-        x = x + self.attn(
-            normed, rotation, Context(normed, rotation, None if self.causal else visible), self.causal, caches[0]
-        )
+        x = x + self.attn(normed, rotation, Context(normed, rotation, visible), self.causal, caches[0])
         if memory is not None:
             x = x + self.cross_attn(self.cross_attn_ln(x), rotation, memory, False, caches[1])
         result: Tensor = x + self.mlp(self.mlp_ln(x))

@@ -1,208 +1,15 @@
-/* Matrix products and attention for x86-64, on float32. nn/kernels compiles this for the processor that it runs on.
+/* Attention and its gradients.
  *
- * Everything is made of `tile`, which keeps a few rows of a product in registers. No sum is shared between threads, so
- * the results do not depend on how many there are. The entry points give 1 if memory ran out. */
-#include <immintrin.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
-#if defined(__AVX512F__)
-enum { LANES = 16, VECTORS = 4 }; /* a tile's row is VECTORS registers of LANES numbers */
-#elif defined(__AVX2__) && defined(__FMA__)
-enum { LANES = 8, VECTORS = 2 };
-#else
-#error "this processor has neither AVX2 nor AVX-512"
-#endif
-enum { ROWS = 6, COLUMNS = LANES * VECTORS };
-
-typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef short halves __attribute__((vector_size(4 * LANES)));
-typedef struct { float *at; long down, across; } matrix; /* the strides from row to row, and column to column */
-
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-#define V(address) (*(vec *)(address))
-
-INLINE long least(long a, long b) { return a < b ? a : b; }
-INLINE long parts(long total, long size) { return (total + size - 1) / size; }
-INLINE vec all(float value) { return value - (vec){0}; } /* which compiles to a broadcast, and keeps every bit */
-INLINE vec choose(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
-INLINE matrix from(matrix m, long row, long column) { m.at += row * m.down + column * m.across; return m; }
-INLINE matrix rows_of(float *at, long down) { return (matrix){at, down, 1}; }
-INLINE matrix flipped(matrix m) { return (matrix){m.at, m.across, m.down}; }
-static float *floats(long count) { return aligned_alloc(64, 64 * parts(count, 16)); }
-
-INLINE ints lane_numbers(void) {
-    ints numbers;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
-    return numbers;
-}
-
-/* 2 to the power of x <= 0, within 2e-7 of it. Under 2^-100 it is 0, which keeps slow subnormal numbers away. */
-INLINE vec power_of_two(vec x) {
-    vec rounded = x + 12582912.f, rest = x - (rounded - 12582912.f); /* 1.5 * 2^23 leaves no room for a fraction */
-    vec sum = all(1.5403530e-4f) * rest + 1.3333558e-3f;
-    sum = ((((sum * rest + 9.6181291e-3f) * rest + 5.5504109e-2f) * rest + .24022651f) * rest + .69314718f) * rest + 1;
-    return choose(x < -100, all(0), sum * (vec)(((ints)rounded + 127) << 23));
-}
-
-/* ---- Products ---- */
-
-/* A `paired` operand has two bfloat16 in the place of each float: neighbours along the depth, which is thus halved. */
-#ifdef __AVX512BF16__
-enum { HAS_PAIRS = 1 };
-INLINE vec add_pairs(vec sums, vec a, vec b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
-INLINE vec narrow(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
-#else
-enum { HAS_PAIRS = 0 };
-#define add_pairs(sums, a, b) (sums)
-#define narrow(first, second) (first)
-#endif
-
-/* c = start + a b, for `rows` by `vectors` registers. `start` may have no address, for zeros. */
-INLINE void tile(int paired, int rows, int vectors, long depth, matrix a, matrix b, matrix start, matrix c) {
-    vec sums[ROWS][VECTORS];
-    UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int j = 0; j < vectors; j++)
-            sums[i][j] = start.at ? V(start.at + i * start.down + j * LANES) : all(0);
-    if (depth > 64) /* a large product, whose next tile is not in the cache */
-        UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int j = 0; j < vectors; j++) __builtin_prefetch(from(c, i + ROWS, j * LANES).at, 1, 2);
-    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, a.at += a.across, b.at += b.down) {
-        vec row[VECTORS];
-        UNROLLED for (int j = 0; j < vectors; j++) row[j] = V(b.at + j * LANES);
-        UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int j = 0; j < vectors; j++) {
-                vec own = all(a.at[i * a.down]);
-                if (paired) sums[i][j] = add_pairs(sums[i][j], own, row[j]);
-                else sums[i][j] += own * row[j];
-                __asm__ volatile("" : "+v"(sums[i][j])); /* or gcc loads all of a's first, and runs out of registers */
-            }
-    }
-    UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int j = 0; j < vectors; j++) V(c.at + i * c.down + j * LANES) = sums[i][j];
-}
-
-static const matrix ZEROS = {0};
-
-/* The same for any rows, and up to COLUMNS columns that fill whole registers. Only `a` may be flipped. */
-INLINE void tiles(int paired, long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
-#define TILE(r, v) case r * 8 + v: if (v <= VECTORS) tile(paired, r, v, depth, a, b, start, c); break;
-#define TILES(r) TILE(r, 1) TILE(r, 2) TILE(r, 3) TILE(r, 4)
-    for (; rows > 0; rows -= ROWS, a.at += ROWS * a.down, c.at += ROWS * c.down) {
-        switch (least(rows, ROWS) * 8 + parts(columns, LANES)) { TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6) }
-        if (start.at) start.at += ROWS * start.down;
-    }
-}
-
-static void __attribute__((noinline))
-strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
-    tiles(0, rows, columns, depth, a, b, start, c);
-}
-
-static void __attribute__((noinline))
-paired_strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
-    tiles(HAS_PAIRS, rows, columns, depth, a, b, start, c);
-}
-
-INLINE void transpose(vec block[LANES]) {
-    ints low = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
-    UNROLLED for (int round = 1; round < LANES; round *= 2) {
-        vec mixed[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++)
-            mixed[i] = __builtin_shuffle(block[i / 2], block[(i + LANES) / 2], low + i % 2 * LANES / 2);
-        UNROLLED for (int i = 0; i < LANES; i++) block[i] = mixed[i];
-    }
-}
-
-/* Copy `source` into rows that are `down` apart, each filled up to whole registers with zeros. */
-static void pack(long rows, long columns, matrix source, float *target, long down) {
-    long whole = columns / LANES * LANES, done = 0;
-    if (source.across == 1)
-        for (; done < rows; done++)
-            for (long j = 0; j < whole; j += LANES) {
-                __builtin_prefetch(from(source, done + 12, j).at);
-                V(target + done * down + j) = V(from(source, done, j).at);
-            }
-    else if (source.down == 1) {
-        done = rows / LANES * LANES;
-        for (long j = 0; j < whole; j += LANES)
-            for (long i = 0; i < done; i += LANES) {
-                vec block[LANES];
-                UNROLLED for (int k = 0; k < LANES; k++) block[k] = V(from(source, i, j + k).at);
-                transpose(block);
-                UNROLLED for (int k = 0; k < LANES; k++) V(target + (i + k) * down + j) = block[k];
-            }
-    }
-    for (long i = whole == columns ? done : 0; i < rows; i++)
-        for (long j = i < done ? whole : 0; j < parts(columns, LANES) * LANES; j++)
-            target[i * down + j] = j < columns ? *from(source, i, j).at : 0;
-}
-
-enum { DEPTH = 384, SPAN = 384, BAND = 96 }; /* DEPTH by SPAN of b stays in the second cache, while bands of a go by */
-
-/* As `strip`, where the last register is not full. */
-static void ragged_strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
-    float spare[BAND * COLUMNS];
-    if (start.at) pack(rows, columns, start, spare, COLUMNS);
-    strip(rows, columns, depth, a, b, start.at ? rows_of(spare, COLUMNS) : ZEROS, rows_of(spare, COLUMNS));
-    for (long i = 0; i < rows; i++) memcpy(c.at + i * c.down, spare + i * COLUMNS, columns * sizeof(float));
-}
-
-static int multiply_alone(long rows, long columns, long depth, matrix a, matrix b, matrix bias, matrix c) {
-    float *panels = floats(DEPTH * (SPAN + BAND)), *band = panels + DEPTH * SPAN;
-    if (!panels) return 1;
-    long deep = parts(depth, parts(depth, DEPTH)), wide = parts(columns, parts(columns, SPAN) * COLUMNS) * COLUMNS;
-    for (long left = 0; left < columns; left += wide)
-        for (long k = 0; k < depth; k += deep) {
-            long span = least(wide, columns - left), taken = least(deep, depth - k);
-            for (long j = 0; j < span; j += COLUMNS)
-                pack(taken, least(COLUMNS, span - j), from(b, k, left + j), panels + j * taken, COLUMNS);
-            for (long top = 0; top < rows; top += BAND) {
-                long high = least(BAND, rows - top);
-                matrix own = from(a, top, k);
-                if (a.across != 1) pack(taken, high, flipped(own), band, BAND), own = flipped(rows_of(band, BAND));
-                for (long j = 0; j < span; j += COLUMNS) {
-                    long width = least(COLUMNS, span - j);
-                    matrix target = from(c, top, left + j), start = k ? target : from(bias, top, left + j);
-                    matrix panel = rows_of(panels + j * taken, COLUMNS);
-                    (width % LANES ? ragged_strip : strip)(high, width, taken, own, panel, start, target);
-                }
-            }
-        }
-    free(panels);
-    return 0;
-}
-
-/* c = bias + a b. The bias has an address or no strides. */
-int multiply(int threads, long rows, long columns, long depth, matrix a, matrix b, matrix bias, matrix c) {
-    long high = rows, wide = columns, failed = 0;
-    for (long across = 1; across <= threads; across++) { /* the parts that leave each thread the least to do and copy */
-        long down = threads / across;
-        long own_high = parts(rows, down * ROWS) * ROWS, own_wide = parts(columns, across * COLUMNS) * COLUMNS;
-        own_high = least(own_high, rows), own_wide = least(own_wide, columns);
-        if ((own_high + 32) * (own_wide + 16) < (high + 32) * (wide + 16)) high = own_high, wide = own_wide;
-    }
-#pragma omp parallel for num_threads(threads) collapse(2) reduction(| : failed)
-    for (long top = 0; top < rows; top += high)
-        for (long left = 0; left < columns; left += wide)
-            failed |= multiply_alone(least(high, rows - top), least(wide, columns - left), depth, from(a, top, 0),
-                                     from(b, 0, left), from(bias, top, left), from(c, top, left));
-    return failed;
-}
-
-/* ---- Attention ----
  * One head of one sample at a time, in blocks of QUERIES by KEYS that stay in the first cache. A block has a row for
  * each key, so that softmax runs down its columns, a register of queries at once. Scores are in base 2. */
+#include "tiles.h"
 
 enum { HEAD = 64, QUERIES = 64, KEYS = 64 };
 
 typedef struct {
     long batch, heads, queries, keys, causal;
     long halved; /* the products may round their operands to bfloat16 */
-    float scale;
+    double scale;
     float *query, *key, *value; /* (batch, positions, heads, HEAD) */
     float *query_cos, *query_sin, *key_cos, *key_sin; /* (positions, HEAD), or none */
     unsigned char *visible; /* (batch, keys), or none; never with `causal` */
@@ -352,10 +159,8 @@ static void attend_head(const attention *a, long head, float *keys) {
 
 INLINE float dot(float *one, float *other) {
     vec sums = all(0);
-    float sum = 0;
     UNROLLED for (int j = 0; j < HEAD; j += LANES) sums += V(one + j) * V(other + j);
-    UNROLLED for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-    return sum;
+    return total(sums);
 }
 
 /* The weights are worked out again, so that memory grows with the length and not with its square. */

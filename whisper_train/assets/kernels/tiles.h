@@ -1,0 +1,106 @@
+/* Products that are small enough for the caches, and the copies that feed them. */
+#pragma once
+#include "vectors.h"
+
+/* A `paired` operand has two bfloat16 in the place of each float: neighbours along the depth, which is thus halved. */
+#ifdef __AVX512BF16__
+enum { HAS_PAIRS = 1 };
+INLINE vec add_pairs(vec sums, vec a, vec b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+INLINE vec narrow(vec first, vec second) { return (vec)_mm512_cvtne2ps_pbh(second, first); }
+#else
+enum { HAS_PAIRS = 0 };
+#define add_pairs(sums, a, b) (sums)
+#define narrow(first, second) (first)
+#endif
+
+typedef vec tile_sums[ROWS][VECTORS]; /* which stay in registers; the first `rows` by `vectors` are used */
+
+/* `start` may have no address, for zeros. */
+INLINE void load_tile(int rows, int vectors, matrix start, tile_sums sums) {
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int j = 0; j < vectors; j++)
+            sums[i][j] = start.at ? V(start.at + i * start.down + j * LANES) : all(0);
+}
+
+INLINE void add_to_tile(int paired, int rows, int vectors, long depth, matrix a, matrix b, tile_sums sums) {
+    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, a.at += a.across, b.at += b.down) {
+        vec row[VECTORS];
+        UNROLLED for (int j = 0; j < vectors; j++) row[j] = V(b.at + j * LANES);
+        UNROLLED for (int i = 0; i < rows; i++)
+            UNROLLED for (int j = 0; j < vectors; j++) {
+                vec own = all(a.at[i * a.down]);
+                if (paired) sums[i][j] = add_pairs(sums[i][j], own, row[j]);
+                else sums[i][j] += own * row[j];
+                __asm__ volatile("" : "+v"(sums[i][j])); /* or gcc loads all of a's first, and runs out of registers */
+            }
+    }
+}
+
+INLINE void store_tile(int rows, int vectors, tile_sums sums, matrix c) {
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int j = 0; j < vectors; j++) V(c.at + i * c.down + j * LANES) = sums[i][j];
+}
+
+/* c = start + a b */
+INLINE void tile(int paired, int rows, int vectors, long depth, matrix a, matrix b, matrix start, matrix c) {
+    tile_sums sums;
+    load_tile(rows, vectors, start, sums);
+    add_to_tile(paired, rows, vectors, depth, a, b, sums);
+    store_tile(rows, vectors, sums, c);
+}
+
+static const matrix ZEROS = {0};
+
+/* The same for any rows, and up to COLUMNS columns that fill whole registers. Only `a` may be flipped. */
+INLINE void tiles(int paired, long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
+#define TILE(r, v) case r * 8 + v: if (v <= VECTORS) tile(paired, r, v, depth, a, b, start, c); break;
+#define TILES(r) TILE(r, 1) TILE(r, 2) TILE(r, 3) TILE(r, 4)
+    for (; rows > 0; rows -= ROWS, a.at += ROWS * a.down, c.at += ROWS * c.down) {
+        switch (least(rows, ROWS) * 8 + parts(columns, LANES)) { TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6) }
+        if (start.at) start.at += ROWS * start.down;
+    }
+}
+
+static void __attribute__((noinline))
+strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
+    tiles(0, rows, columns, depth, a, b, start, c);
+}
+
+static void __attribute__((noinline))
+paired_strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
+    tiles(HAS_PAIRS, rows, columns, depth, a, b, start, c);
+}
+
+INLINE void transpose(vec block[LANES]) {
+    ints low = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
+    UNROLLED for (int round = 1; round < LANES; round *= 2) {
+        vec mixed[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++)
+            mixed[i] = __builtin_shuffle(block[i / 2], block[(i + LANES) / 2], low + i % 2 * LANES / 2);
+        UNROLLED for (int i = 0; i < LANES; i++) block[i] = mixed[i];
+    }
+}
+
+/* Copy `source` into rows that are `down` apart, each filled up to whole registers with zeros. */
+static void pack(long rows, long columns, matrix source, float *target, long down) {
+    long whole = columns / LANES * LANES, done = 0;
+    if (source.across == 1)
+        for (; done < rows; done++)
+            for (long j = 0; j < whole; j += LANES) {
+                __builtin_prefetch(from(source, done + 12, j).at);
+                V(target + done * down + j) = V(from(source, done, j).at);
+            }
+    else if (source.down == 1) {
+        done = rows / LANES * LANES;
+        for (long j = 0; j < whole; j += LANES)
+            for (long i = 0; i < done; i += LANES) {
+                vec block[LANES];
+                UNROLLED for (int k = 0; k < LANES; k++) block[k] = V(from(source, i, j + k).at);
+                transpose(block);
+                UNROLLED for (int k = 0; k < LANES; k++) V(target + (i + k) * down + j) = block[k];
+            }
+    }
+    for (long i = whole == columns ? done : 0; i < rows; i++)
+        for (long j = i < done ? whole : 0; j < parts(columns, LANES) * LANES; j++)
+            target[i * down + j] = j < columns ? *from(source, i, j).at : 0;
+}

@@ -1,0 +1,55 @@
+/* What the kernels share. They are for x86-64, and nn/kernels compiles them for the processor that it runs on.
+ *
+ * The order of every sum is fixed, so the results do not depend on the number of threads. The entry points take that
+ * number and a description of the work, and give 1 if memory ran out. */
+#pragma once
+#include <immintrin.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+enum { LANES = 16, VECTORS = 4 }; /* a tile's row is VECTORS registers of LANES numbers */
+#elif defined(__AVX2__) && defined(__FMA__)
+enum { LANES = 8, VECTORS = 2 };
+#else
+#error "this processor has neither AVX2 nor AVX-512"
+#endif
+enum { ROWS = 6, COLUMNS = LANES * VECTORS };
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef short halves __attribute__((vector_size(4 * LANES)));
+typedef struct { float *at; long down, across; } matrix; /* the strides from row to row, and column to column */
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define V(address) (*(vec *)(address))
+
+INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long parts(long whole, long size) { return (whole + size - 1) / size; }
+INLINE vec all(float value) { return value - (vec){0}; } /* which compiles to a broadcast, and keeps every bit */
+INLINE vec choose(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
+INLINE matrix from(matrix m, long row, long column) { m.at += row * m.down + column * m.across; return m; }
+INLINE matrix rows_of(float *at, long down) { return (matrix){at, down, 1}; }
+INLINE matrix flipped(matrix m) { return (matrix){m.at, m.across, m.down}; }
+static float *floats(long count) { return aligned_alloc(64, 64 * parts(count, 16)); }
+
+INLINE ints lane_numbers(void) {
+    ints numbers;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+/* 2 to the power of x <= 0, within 2e-7 of it. Under 2^-100 it is 0, which keeps slow subnormal numbers away. */
+INLINE vec power_of_two(vec x) {
+    vec rounded = x + 12582912.f, rest = x - (rounded - 12582912.f); /* 1.5 * 2^23 leaves no room for a fraction */
+    vec sum = all(1.5403530e-4f) * rest + 1.3333558e-3f;
+    sum = ((((sum * rest + 9.6181291e-3f) * rest + 5.5504109e-2f) * rest + .24022651f) * rest + .69314718f) * rest + 1;
+    return choose(x < -100, all(0), sum * (vec)(((ints)rounded + 127) << 23));
+}
+
+INLINE float total(vec values) {
+    UNROLLED for (int half = LANES / 2; half; half /= 2) values += __builtin_shuffle(values, lane_numbers() ^ half);
+    return values[0];
+}
