@@ -96,11 +96,10 @@ def fuses_attention(values: Tensor) -> bool:
 class _FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: tuple[bool, bool, float], *given: Any) -> Tensor:
-        ctx.options, (batch, queries, heads, _) = options, given[0].shape
-        mixed, log_sums = torch.empty_like(given[0]), given[0].new_empty(batch, heads, queries)
-        kernels.attend(*options, *given, mixed, log_sums)
-        ctx.save_for_backward(*given, mixed, log_sums)
-        return mixed
+        ctx.options, results = options, kernels.attention_results(given[0], given[1], *options[:2])
+        kernels.attend(*options, *given, *results)
+        ctx.save_for_backward(*given, *results)
+        return results[0]
 
     @staticmethod
     @once_differentiable

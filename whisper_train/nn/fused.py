@@ -89,10 +89,11 @@ class _Attention(torch.autograd.Function):
         epsilon, batch, causal, scale = ctx.options = options
         gain, shift, query, query_bias, key, value, value_bias, out, out_bias = weights
         normed, moments = kernels.normalise(x, gain, shift, epsilon)
-        source, mixed = normed if memory is None else memory, torch.empty_like(x)
+        source = normed if memory is None else memory
         projections = (normed, query.T, query_bias), (source, key.T, None), (source, value.T, value_bias)
-        heads = _by_head(batch, *(kernels.multiply(*each) for each in projections), mixed)
-        tensors = *heads[:3], *fixed, heads[3], x.new_empty(batch, heads[0].shape[2], heads[0].shape[1])
+        heads = _by_head(batch, *(kernels.multiply(*each) for each in projections))
+        results = kernels.attention_results(heads[0], heads[1], causal, False)
+        tensors, mixed = (*heads, *fixed, *results), results[0].view(x.shape)
         kernels.attend(causal, False, scale, *tensors)
         ctx.save_for_backward(x, memory, gain, moments, normed, mixed, query, key, value, out, *tensors)
         return kernels.multiply(mixed, out.T, out_bias, plus=x)

@@ -2,9 +2,12 @@
  *
  * One head of one sample at a time, in blocks of QUERIES by KEYS that stay in the first cache. A block has a row for
  * each key, so that softmax runs down its columns, a register of queries at once. Scores are in base 2. */
+#include <stdatomic.h>
+
 #include "tiles.h"
 
 enum { HEAD = 64, QUERIES = 64, KEYS = 64 };
+enum { KEPT = (1 + KEYS) * QUERIES }; /* the tops that a block's weights are relative to, and then those */
 
 typedef struct {
     long batch, heads, queries, keys, causal;
@@ -15,8 +18,16 @@ typedef struct {
     unsigned char *visible; /* (batch, keys), or none; never with `causal` */
     float *mixed; /* the result, in the shape of `query` */
     float *log_sums; /* (batch, heads, queries): of softmax's denominators, for the way back */
+    float *kept; /* (batch, heads, blocks, KEPT), or none: then the way back works the weights out again */
     float *to_mixed, *to_query, *to_key, *to_value; /* gradients */
 } attention;
+
+typedef struct {
+    int paired;
+    atomic_long *begun; /* how many heads are, by any thread */
+    long next_head;
+    wishes wishes;
+} worker;
 
 /* Where a head's row for `position` starts, among `positions`. */
 INLINE long place(const attention *a, long head, long positions, long position) {
@@ -30,6 +41,12 @@ INLINE void turn(float *row, float *cos, float *sin, long position, float direct
         if (cos) own = own * V(cos + position * HEAD + j) + direction * other * V(sin + position * HEAD + j);
         V(target + j) = own * factor;
     }
+}
+
+INLINE float *kept_by(const attention *a, long head) {
+    long across = parts(a->queries, QUERIES);
+    long blocks = a->causal ? across * (across + 1) / 2 : across * parts(a->keys, KEYS);
+    return a->kept ? a->kept + head * blocks * KEPT : 0;
 }
 
 INLINE int is_visible(const attention *a, long head, long key) {
@@ -47,12 +64,12 @@ static long gather_keys(const attention *a, long head, float *keys, float *value
     return count;
 }
 
-/* Copy out `count` queries from `first`, rotated and scaled, both as rows and as columns. */
+/* Copy out `count` queries from `first`, rotated and scaled, as rows and maybe as columns. */
 static void gather_queries(const attention *a, long head, long first, long count, float *rows, float *columns) {
     for (long i = 0; i < count; i++)
         turn(a->query + place(a, head, a->queries, first + i), a->query_cos, a->query_sin, first + i, 1,
              a->scale * (float)M_LOG2E, rows + i * HEAD);
-    pack(HEAD, count, flipped(rows_of(rows, HEAD)), columns, QUERIES);
+    if (columns) pack(HEAD, count, flipped(rows_of(rows, HEAD)), columns, QUERIES);
 }
 
 #define BLOCK(name, size) float name[size] __attribute__((aligned(64)))
@@ -80,8 +97,9 @@ static matrix pair(long depth, long count, matrix block, float *target) {
 }
 
 /* block = rows columns, for `keys` by `queries`. On the diagonal, what lies wholly in the future is left as it was. */
-static void score(int paired, long keys, long queries, int diagonal, float *rows, float *columns, float *block) {
+static void score(worker *w, long keys, long queries, int diagonal, float *rows, float *columns, float *block) {
     BLOCK(left, KEYS * HEAD / 2); BLOCK(right, HEAD * QUERIES / 2);
+    int paired = w->paired;
     matrix a = rows_of(rows, HEAD), b = rows_of(columns, QUERIES);
     if (paired) a = flipped(pair(HEAD, keys, flipped(a), left)), b = pair(HEAD, queries, b, right);
     long band = diagonal ? LANES : keys;
@@ -89,12 +107,13 @@ static void score(int paired, long keys, long queries, int diagonal, float *rows
         for (long j = top; j < queries; j += COLUMNS)
             (paired ? paired_strip : strip)(least(band, keys - top), least(COLUMNS, queries - j), HEAD >> paired,
                                             from(a, top, 0), from(b, 0, j), ZEROS,
-                                            from(rows_of(block, QUERIES), top, j));
+                                            from(rows_of(block, QUERIES), top, j), &w->wishes);
 }
 
 /* sums += weights rows, for `count` sums of `depth` rows. A `triangle` of 1 or -1 has zeros above or below. */
-static void mix(int paired, long count, long depth, int triangle, matrix weights, float *rows, float *sums) {
+static void mix(worker *w, long count, long depth, int triangle, matrix weights, float *rows, float *sums) {
     BLOCK(left, KEYS * QUERIES / 2); BLOCK(right, KEYS * HEAD / 2);
+    int paired = w->paired;
     matrix b = rows_of(rows, HEAD), c = rows_of(sums, HEAD);
     if (paired) weights = flipped(pair(depth, count, flipped(weights), left)), b = pair(depth, HEAD, b, right);
     long band = triangle ? 2 * ROWS : count;
@@ -103,7 +122,7 @@ static void mix(int paired, long count, long depth, int triangle, matrix weights
         first >>= paired, last = (last + paired) >> paired;
         for (long j = 0; j < HEAD; j += COLUMNS)
             (paired ? paired_strip : strip)(least(band, count - top), COLUMNS, last - first, from(weights, top, first),
-                                            from(b, first, j), from(c, top, j), from(c, top, j));
+                                            from(b, first, j), from(c, top, j), from(c, top, j), &w->wishes);
     }
 }
 
@@ -118,10 +137,10 @@ static void weigh(long keys, long queries, float *block, float *tops, float *sum
     for (long j = 0; j < queries; j += LANES) {
         vec top = V(tops + j), other = top, sum = all(0);
         for (long key = 0; key < keys; key++) {
-            vec own = V(block + key * QUERIES + j), higher = choose(own > other, own, other);
-            other = top, top = higher; /* two maxima in turn, so that neither waits for the other */
+            vec own = higher(V(block + key * QUERIES + j), other);
+            other = top, top = own; /* two maxima in turn, so that neither waits for the other */
         }
-        top = choose(other > top, other, top);
+        top = higher(other, top);
         for (long key = 0; key < keys; key++)
             sum += V(block + key * QUERIES + j) = power_of_two(V(block + key * QUERIES + j) - top);
         V(shrink + j) = power_of_two(V(tops + j) - top);
@@ -130,25 +149,52 @@ static void weigh(long keys, long queries, float *block, float *tops, float *sum
     }
 }
 
-static void attend_head(const attention *a, long head, float *keys) {
-    float *values = keys + a->keys * HEAD;
-    int paired = HAS_PAIRS && a->halved;
+static void keep(long keys, long queries, float *block, float *tops, float *kept) {
+    for (long key = -1; key < keys; key++, kept += QUERIES)
+        for (long j = 0; j < queries; j += LANES) write_past_caches(kept + j, V((key < 0 ? tops : block + key * QUERIES) + j));
+}
+
+static void wish_rows(const attention *a, worker *w, float *tensor, long head, long positions, long first, long most) {
+    if (tensor) wish(&w->wishes, tensor + place(a, head, positions, first), a->heads * HEAD, least(most, positions - first));
+}
+
+/* A head's rows lie too far apart for the processor to foresee. So ask for those that the queries from `first` will
+ * write, and those that the next will read, which may be another head's. */
+static void look_ahead(const attention *a, worker *w, long head, long first) {
+    long later = parts(a->queries - first, QUERIES) - 1; /* blocks */
+    if (later || !first) w->wishes.count = 0;
+    if (later <= 1 && w->next_head == head) { /* not at the last, which may be too short to ask for much */
+        w->next_head = (*w->begun)++;
+        float *tensors[] = {a->value, a->key, a->to_key, a->to_value};
+        for (int i = 0; i < 4; i++) wish_rows(a, w, tensors[i], i < 2 ? w->next_head : head, a->keys, 0, MOST_WISHES / 6);
+    }
+    long reader = later ? head : w->next_head, then = later ? first + QUERIES : 0;
+    wish_rows(a, w, a->query, reader, a->queries, then, QUERIES);
+    wish_rows(a, w, a->to_mixed, reader, a->queries, then, QUERIES);
+    wish_rows(a, w, a->to_mixed ? a->mixed : 0, reader, a->queries, then, QUERIES);
+    wish_rows(a, w, a->to_mixed ? a->to_query : a->mixed, head, a->queries, first, QUERIES);
+}
+
+static void attend_head(const attention *a, worker *w, long head, float *keys) {
+    float *values = keys + a->keys * HEAD, *kept = kept_by(a, head);
     long visible = gather_keys(a, head, keys, values);
     for (long first = 0; first < a->queries; first += QUERIES) {
         BLOCK(columns, HEAD * QUERIES); BLOCK(block, KEYS * QUERIES); BLOCK(mixed, QUERIES * HEAD);
         BLOCK(tops, QUERIES); BLOCK(sums, QUERIES); BLOCK(shrink, QUERIES);
         long count = least(QUERIES, a->queries - first), seen = a->causal ? first + count : visible;
+        look_ahead(a, w, head, first);
         gather_queries(a, head, first, count, mixed, columns);
         memset(mixed, 0, sizeof mixed);
         for (int i = 0; i < QUERIES; i++) tops[i] = -INFINITY, sums[i] = 0;
         for (long key = 0; key < seen; key += KEYS) {
             long taken = least(KEYS, seen - key), diagonal = a->causal && key == first;
-            score(paired, taken, count, diagonal, keys + key * HEAD, columns, block);
+            score(w, taken, count, diagonal, keys + key * HEAD, columns, block);
             if (diagonal) hide_future(taken, count, block, -INFINITY);
             weigh(taken, count, block, tops, sums, shrink);
+            if (kept) keep(taken, count, block, tops, kept), kept += KEPT;
             for (long i = 0; i < count; i++)
                 UNROLLED for (int j = 0; j < HEAD; j += LANES) V(mixed + i * HEAD + j) *= shrink[i];
-            mix(paired, count, taken, diagonal, flipped(rows_of(block, QUERIES)), values + key * HEAD, mixed);
+            mix(w, count, taken, diagonal, flipped(rows_of(block, QUERIES)), values + key * HEAD, mixed);
         }
         for (long i = 0; i < count; i++) {
             turn(mixed + i * HEAD, 0, 0, 0, 1, 1 / sums[i], a->mixed + place(a, head, a->queries, first + i));
@@ -163,11 +209,20 @@ INLINE float dot(float *one, float *other) {
     return total(sums);
 }
 
-/* The weights are worked out again, so that memory grows with the length and not with its square. */
-static void attend_head_back(const attention *a, long head, float *keys) {
+static void recall(long keys, long queries, float *kept, float *log_sums, float *weights) {
+    BLOCK(factors, QUERIES);
+    for (long j = 0; j < queries; j += LANES) V(factors + j) = power_of_two(V(kept + j) - V(log_sums + j));
+    for (long i = 0; i < keys; i++)
+        for (long j = 0; j < queries; j += LANES) {
+            vec own = V(kept + (1 + i) * QUERIES + j) * V(factors + j);
+            V(weights + i * QUERIES + j) = choose(own < 0x1p-100f, all(0), own);
+        }
+}
+
+static void attend_head_back(const attention *a, worker *w, long head, float *keys) {
     float *values = keys + a->keys * HEAD, *to_keys = values + a->keys * HEAD, *to_values = to_keys + a->keys * HEAD;
+    float *kept = kept_by(a, head);
     long visible = gather_keys(a, head, keys, values);
-    int paired = HAS_PAIRS && a->halved;
     memset(to_keys, 0, 2 * a->keys * HEAD * sizeof(float));
     for (long first = 0; first < a->queries; first += QUERIES) {
         BLOCK(queries, QUERIES * HEAD); BLOCK(columns, HEAD * QUERIES); BLOCK(to_queries, QUERIES * HEAD) = {0};
@@ -175,7 +230,8 @@ static void attend_head_back(const attention *a, long head, float *keys) {
         BLOCK(weights, KEYS * QUERIES); BLOCK(to_scores, KEYS * QUERIES);
         BLOCK(log_sums, QUERIES) = {0}; BLOCK(means, QUERIES) = {0};
         long count = least(QUERIES, a->queries - first), seen = a->causal ? first + count : visible;
-        gather_queries(a, head, first, count, queries, columns);
+        look_ahead(a, w, head, first);
+        gather_queries(a, head, first, count, queries, kept ? 0 : columns);
         for (long i = 0; i < count; i++) {
             long at = place(a, head, a->queries, first + i);
             memcpy(to_mixed + i * HEAD, a->to_mixed + at, HEAD * sizeof(float));
@@ -184,20 +240,24 @@ static void attend_head_back(const attention *a, long head, float *keys) {
         pack(HEAD, count, flipped(rows_of(to_mixed, HEAD)), to_mixed_columns, QUERIES);
         for (long key = 0; key < seen; key += KEYS) {
             long taken = least(KEYS, seen - key), diagonal = a->causal && key == first;
-            score(paired, taken, count, diagonal, keys + key * HEAD, columns, weights);
-            if (diagonal) hide_future(taken, count, weights, -INFINITY);
-            for (long i = 0; i < taken; i++)
-                for (long j = 0; j < count; j += LANES)
-                    V(weights + i * QUERIES + j) = power_of_two(V(weights + i * QUERIES + j) - V(log_sums + j));
-            mix(paired, taken, count, -diagonal, rows_of(weights, QUERIES), to_mixed, to_values + key * HEAD);
-            score(paired, taken, count, diagonal, values + key * HEAD, to_mixed_columns, to_scores);
+            if (kept)
+                recall(taken, count, kept, log_sums, weights), kept += KEPT, wish(&w->wishes, kept, RUN, KEPT / RUN);
+            else {
+                score(w, taken, count, diagonal, keys + key * HEAD, columns, weights);
+                if (diagonal) hide_future(taken, count, weights, -INFINITY);
+                for (long i = 0; i < taken; i++)
+                    for (long j = 0; j < count; j += LANES)
+                        V(weights + i * QUERIES + j) = power_of_two(V(weights + i * QUERIES + j) - V(log_sums + j));
+            }
+            mix(w, taken, count, -diagonal, rows_of(weights, QUERIES), to_mixed, to_values + key * HEAD);
+            score(w, taken, count, diagonal, values + key * HEAD, to_mixed_columns, to_scores);
             if (diagonal) hide_future(taken, count, to_scores, 0);
             for (long i = 0; i < taken; i++)
                 for (long j = 0; j < count; j += LANES)
                     V(to_scores + i * QUERIES + j) =
                         V(weights + i * QUERIES + j) * (V(to_scores + i * QUERIES + j) - V(means + j));
-            mix(paired, taken, count, -diagonal, rows_of(to_scores, QUERIES), queries, to_keys + key * HEAD);
-            mix(paired, count, taken, diagonal, flipped(rows_of(to_scores, QUERIES)), keys + key * HEAD, to_queries);
+            mix(w, taken, count, -diagonal, rows_of(to_scores, QUERIES), queries, to_keys + key * HEAD);
+            mix(w, count, taken, diagonal, flipped(rows_of(to_scores, QUERIES)), keys + key * HEAD, to_queries);
         }
         for (long i = 0; i < count; i++)
             turn(to_queries + i * HEAD, a->query_cos, a->query_sin, first + i, -1, a->scale,
@@ -216,12 +276,16 @@ static void attend_head_back(const attention *a, long head, float *keys) {
 /* Fills `mixed` and `log_sums`; or with `to_mixed` given, the other gradients. */
 int attend(int threads, const attention *a) {
     int failed = 0;
-#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : failed)
-    for (long head = 0; head < a->batch * a->heads; head++) {
+    atomic_long begun = 0;
+#pragma omp parallel num_threads(threads) reduction(| : failed)
+    {
         float *scratch = floats(4 * a->keys * HEAD);
-        if (scratch) (a->to_mixed ? attend_head_back : attend_head)(a, head, scratch);
+        worker w = {HAS_PAIRS && a->halved, &begun, begun++};
+        while (scratch && w.next_head < a->batch * a->heads)
+            (a->to_mixed ? attend_head_back : attend_head)(a, &w, w.next_head, scratch);
         failed |= !scratch;
         free(scratch);
+        _mm_sfence(); /* for what was written past the caches */
     }
     return failed;
 }

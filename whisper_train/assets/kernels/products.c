@@ -37,7 +37,7 @@ static void finish(const product *p, long top, long left, long rows, long column
         }
 }
 
-/* A part of a matrix that will soon be needed, and is handed out in runs of COLUMNS numbers. */
+/* A part of a matrix that will soon be needed, and is handed out in runs. */
 typedef struct { float *row; long down, rows, columns, column; } region;
 
 INLINE region region_of(matrix m, long rows, long columns) {
@@ -45,39 +45,22 @@ INLINE region region_of(matrix m, long rows, long columns) {
     return m.across == 1 ? (region){m.at, m.down, rows, columns} : (region){m.at, m.across, columns, rows};
 }
 
-INLINE long runs_in(region r) { return r.rows * parts(r.columns, COLUMNS); }
+INLINE long runs_in(region r) { return r.rows * parts(r.columns, RUN); }
 
-INLINE float **take(region *r, long count, float **runs) {
+INLINE void wish_from(region *r, long count, wishes *w) {
     for (; count > 0 && r->rows; count--) {
-        *runs++ = r->row + r->column;
-        if ((r->column += COLUMNS) >= r->columns) r->column = 0, r->row += r->down, r->rows--;
+        wish(w, r->row + r->column, 0, 1);
+        if ((r->column += RUN) >= r->columns) r->column = 0, r->row += r->down, r->rows--;
     }
-    return runs;
 }
 
-/* A full `tile`, which asks for the `runs` up to `end` bit by bit, so that memory works while it does. */
-static void __attribute__((noinline))
-long_tile(long depth, matrix a, float *panel, matrix start, matrix c, float **runs, float **end) {
-    vec sums[ROWS][VECTORS];
-    matrix b = rows_of(panel, COLUMNS);
-    load_tile(ROWS, VECTORS, start, sums);
-    for (long k = 0; k < depth; k += 8) {
-        if (runs < end) {
-            UNROLLED for (int j = 0; j < COLUMNS; j += 16) __builtin_prefetch(*runs + j, 0, 2);
-            runs++;
-        }
-        add_to_tile(0, ROWS, VECTORS, least(8, depth - k), from(a, 0, k), from(b, k, 0), sums);
-    }
-    store_tile(ROWS, VECTORS, sums, c);
-}
-
-/* Any other tile. Its last register need not be full. */
-static void edge_tile(long rows, long columns, long depth, matrix a, float *panel, matrix start, matrix c) {
+/* One tile, whose last register need not be full. */
+static void any_tile(long rows, long columns, long depth, matrix a, float *panel, matrix start, matrix c, wishes *w) {
     float spare[ROWS * COLUMNS];
     matrix own = rows_of(spare, COLUMNS), b = rows_of(panel, COLUMNS);
-    if (columns % LANES == 0) return strip(rows, columns, depth, a, b, start, c);
+    if (columns % LANES == 0) return strip(rows, columns, depth, a, b, start, c, w);
     if (start.at) pack(rows, columns, start, spare, COLUMNS);
-    strip(rows, columns, depth, a, b, start.at ? own : ZEROS, own);
+    strip(rows, columns, depth, a, b, start.at ? own : ZEROS, own, w);
     for (long i = 0; i < rows; i++) memcpy(c.at + i * c.down, spare + i * COLUMNS, columns * sizeof(float));
 }
 
@@ -116,21 +99,19 @@ static void do_job(const product *p, box job, float *panels, float *band, region
     if (p->sums && !job.left) add_sums(job.depth, job.rows, band, !job.k, p->sums + job.top);
     int finishes = other.at && job.k + job.depth == p->depth;
     long of_a = least(2 * ROWS, parts(runs_in(next_a), parts(job.rows, ROWS) * parts(job.columns, COLUMNS)));
+    wishes w;
     for (long j = 0; j < job.columns; j += COLUMNS)
         for (long i = 0; i < job.rows; i += ROWS) {
             long rows = least(ROWS, job.rows - i), columns = least(COLUMNS, job.columns - j);
             long top = job.top + i, left = job.left + j;
             matrix c = from(p->c, top, left), start = job.k ? c : from(p->bias, top, left);
-            if (rows == ROWS && columns == COLUMNS) {
-                float *runs[6 * ROWS], **end = runs;
-                for (int row = 0; row < ROWS; row++) /* a tile that starts from c is asked for by the one before */
-                    *end++ = (!job.k ? from(c, row, 0) : i + ROWS < job.rows ? from(c, ROWS + row, 0)
-                              : j + COLUMNS < job.columns ? from(c, row - i, COLUMNS) : from(c, ROWS + row, -j)).at;
-                for (int row = 0; finishes && row < ROWS; row++) *end++ = from(other, top + row, left).at;
-                end = take(next_b, 2 * ROWS, take(&next_a, of_a, end));
-                long_tile(job.depth, from(a, i, 0), panels + j * job.depth, start, c, runs, end);
-            } else
-                edge_tile(rows, columns, job.depth, from(a, i, 0), panels + j * job.depth, start, c);
+            matrix next_c = i + ROWS < job.rows        ? from(c, ROWS, 0)
+                            : j + COLUMNS < job.columns ? from(c, -i, COLUMNS)
+                                                        : from(c, ROWS, -j);
+            w.count = 0, wish_from(next_b, 2 * ROWS, &w), wish_from(&next_a, of_a, &w);
+            if (finishes) wish(&w, from(other, top, left).at, other.down, rows);
+            wish(&w, job.k ? next_c.at : c.at, c.down, ROWS); /* a tile that starts from c needs it at once */
+            any_tile(rows, columns, job.depth, from(a, i, 0), panels + j * job.depth, start, c, &w);
             if (finishes) finish(p, top, left, rows, columns);
         }
 }

@@ -64,7 +64,7 @@ typedef struct {
 static float row_loss(float *logits, long classes, long target) {
     for (long j = classes; j % LANES; j++) logits[j] = -INFINITY;
     vec tops = all(-INFINITY), sums = all(0);
-    ALONG(j, classes) tops = choose(V(logits + j) > tops, V(logits + j), tops);
+    ALONG(j, classes) tops = higher(V(logits + j), tops);
     float top = tops[0], wanted = logits[target];
     UNROLLED for (int lane = 1; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
     ALONG(j, classes) {

@@ -13,6 +13,15 @@ enum { HAS_PAIRS = 0 };
 #define narrow(first, second) (first)
 #endif
 
+/* Runs of memory that will soon be needed. Tiles ask for them bit by bit, the last first, so that memory works while
+ * they do. An address may be a wrong one: it is never read. */
+enum { RUN = 64, MOST_WISHES = 1024 };
+typedef struct { long count; float *runs[MOST_WISHES]; } wishes;
+
+INLINE void wish(wishes *w, float *first, long down, long count) {
+    for (long i = least(count, MOST_WISHES - w->count) - 1; i >= 0; i--) w->runs[w->count++] = first + i * down;
+}
+
 typedef vec tile_sums[ROWS][VECTORS]; /* which stay in registers; the first `rows` by `vectors` are used */
 
 /* `start` may have no address, for zeros. */
@@ -42,18 +51,25 @@ INLINE void store_tile(int rows, int vectors, tile_sums sums, matrix c) {
 }
 
 /* c = start + a b */
-INLINE void tile(int paired, int rows, int vectors, long depth, matrix a, matrix b, matrix start, matrix c) {
+INLINE void tile(int paired, int rows, int vectors, long depth, matrix a, matrix b, matrix start, matrix c, wishes *w) {
     tile_sums sums;
     load_tile(rows, vectors, start, sums);
-    add_to_tile(paired, rows, vectors, depth, a, b, sums);
+    long k = 0, wished = w->count;
+    for (; wished && k + 8 <= depth; k += 8) {
+        float *run = w->runs[--wished];
+        UNROLLED for (int j = 0; j < RUN; j += 16) __builtin_prefetch(run + j, 0, 2);
+        add_to_tile(paired, rows, vectors, 8, from(a, 0, k), from(b, k, 0), sums);
+    }
+    w->count = wished;
+    add_to_tile(paired, rows, vectors, depth - k, from(a, 0, k), from(b, k, 0), sums);
     store_tile(rows, vectors, sums, c);
 }
 
 static const matrix ZEROS = {0};
 
 /* The same for any rows, and up to COLUMNS columns that fill whole registers. Only `a` may be flipped. */
-INLINE void tiles(int paired, long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
-#define TILE(r, v) case r * 8 + v: if (v <= VECTORS) tile(paired, r, v, depth, a, b, start, c); break;
+INLINE void tiles(int paired, long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c, wishes *w) {
+#define TILE(r, v) case r * 8 + v: if (v <= VECTORS) tile(paired, r, v, depth, a, b, start, c, w); break;
 #define TILES(r) TILE(r, 1) TILE(r, 2) TILE(r, 3) TILE(r, 4)
     for (; rows > 0; rows -= ROWS, a.at += ROWS * a.down, c.at += ROWS * c.down) {
         switch (least(rows, ROWS) * 8 + parts(columns, LANES)) { TILES(1) TILES(2) TILES(3) TILES(4) TILES(5) TILES(6) }
@@ -62,13 +78,13 @@ INLINE void tiles(int paired, long rows, long columns, long depth, matrix a, mat
 }
 
 static void __attribute__((noinline))
-strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
-    tiles(0, rows, columns, depth, a, b, start, c);
+strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c, wishes *w) {
+    tiles(0, rows, columns, depth, a, b, start, c, w);
 }
 
 static void __attribute__((noinline))
-paired_strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c) {
-    tiles(HAS_PAIRS, rows, columns, depth, a, b, start, c);
+paired_strip(long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c, wishes *w) {
+    tiles(HAS_PAIRS, rows, columns, depth, a, b, start, c, w);
 }
 
 INLINE void transpose(vec block[LANES]) {

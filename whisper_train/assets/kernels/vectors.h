@@ -17,6 +17,14 @@ enum { LANES = 8, VECTORS = 2 };
 #endif
 enum { ROWS = 6, COLUMNS = LANES * VECTORS };
 
+#ifdef __AVX512F__
+#define higher _mm512_max_ps
+#define write_past_caches _mm512_stream_ps
+#else
+#define higher _mm256_max_ps
+#define write_past_caches _mm256_stream_ps
+#endif
+
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef short halves __attribute__((vector_size(4 * LANES)));
@@ -43,10 +51,13 @@ INLINE ints lane_numbers(void) {
 
 /* 2 to the power of x <= 0, within 2e-7 of it. Under 2^-100 it is 0, which keeps slow subnormal numbers away. */
 INLINE vec power_of_two(vec x) {
-    vec rounded = x + 12582912.f, rest = x - (rounded - 12582912.f); /* 1.5 * 2^23 leaves no room for a fraction */
-    vec sum = all(1.5403530e-4f) * rest + 1.3333558e-3f;
-    sum = ((((sum * rest + 9.6181291e-3f) * rest + 5.5504109e-2f) * rest + .24022651f) * rest + .69314718f) * rest + 1;
+    vec rounded = x + 12582912.f, whole = rounded - 12582912.f, rest = x - whole; /* 1.5 * 2^23 has no room for fractions */
+    vec sum = ((((.0013264736f * rest + .0096715158f) * rest + .055507338f) * rest + .24022242f) * rest + .69314698f) * rest + 1;
+#ifdef __AVX512F__
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, all(-100), _CMP_NLT_UQ), sum, whole);
+#else
     return choose(x < -100, all(0), sum * (vec)(((ints)rounded + 127) << 23));
+#endif
 }
 
 INLINE float total(vec values) {
