@@ -11,6 +11,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from torch.nn import functional
@@ -19,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from whisper_train.api import Sources
 from whisper_train.data.batching import Batching, Share
 from whisper_train.data.loaders import training_feed
+from whisper_train.nn import kernels
 from whisper_train.nn.cpu import keep_freed_memory
 from whisper_train.optim.groups import make_groups
 from whisper_train.protocol import loss_terms
@@ -153,14 +155,19 @@ def train(case: Case, contender: str) -> dict:
 
 def profile(case: Case, contender: str) -> dict:
     """The parts of a bare loop's time on a CPU that go to products, and to attention's products with their softmax."""
-    model, steps = bare_model_and_steps(case)
+    (model, steps), call = bare_model_and_steps(case), kernels._call
+
+    def named(name: str, *fields: float) -> None:
+        with torch.profiler.record_function(name):
+            call(name, *fields)
+
     loop(case, model, steps[:1], fused=True)
-    with torch.profiler.profile() as profiler:
+    with torch.profiler.profile() as profiler, patch.object(kernels, "_call", named):
         began = now()
         loop(case, model, steps, fused=True)
         seconds = now() - began
     own = {event.key: event.self_cpu_time_total / 1e6 / seconds for event in profiler.key_averages()}
-    kinds = {"products": r"aten::(add|b)?mm|_Product(Backward)?|_SummedLosses", "attention": r"_FusedAttention\w*"}
+    kinds = {"products": r"aten::(add|b)?mm|multiply", "attention": "attend"}
     return {kind: sum(own[key] for key in own if re.fullmatch(names, key)) for kind, names in kinds.items()}
 
 

@@ -159,7 +159,9 @@ class S2A(SemanticToAcoustic):
     def __init__(self, shape: Shape, tunables: Tunables, info: Mapping[str, Any]) -> None:
         super().__init__(shape)
         self.tunables, self.info = tunables, info
-        self.cpu_pass_seconds = 64 if shape.stack.heads % 2 else 32  # threads share out heads, so keep their count even
+        self.cpu_pass_seconds = (
+            64 if shape.stack.heads <= 6 else 32
+        )  # a narrow model's operations are otherwise too short
         self._makers: dict[str, Any] = {}  # loaded when first needed, and no part of the model
         self._scores: Tensor | None = None  # (2, quantizers): right, and counted
         self._audible = "atoks" in info.get("columns", {})
