@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch.nn import functional
 
 from whisper_train.nn import cpu, kernels
 from whisper_train.nn.attention import Rotation
+from whisper_train.nn.blocks import checkpoint_activations
+from whisper_train.tasks import s2a
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("gcc") or "AVX" not in torch.backends.cpu.get_cpu_capability(),
@@ -53,6 +56,64 @@ def test_products_of_any_shape_and_strides():
         assert torch.equal(found, on_threads(rng.choice([2, 3, 6]), kernels.multiply, left, right, bias))
 
 
+@pytest.mark.parametrize("halved", [False, True])
+def test_what_is_done_to_a_product_on_its_way_out(halved):
+    if halved and not kernels.HALVES:
+        pytest.skip("needs AVX-512 with bf16")
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(150):
+        rows, depth = (rng.choice([*EDGES, 384, 769, 1600]) for _ in range(2))
+        columns = rng.choice([16, 48, 64, 400, 832, 1, 23, 450])
+        left, right = strided(rng, rows, depth), strided(rng, depth, columns).mul_(3 / depth**0.5)
+        names = [name for name in ("plus", "times", "slopes") if columns % 16 == 0 and rng.random() < 0.5]
+        extras = {name: torch.randn(rows, columns + 3)[:, 3:] for name in names}
+        sums, room = torch.empty(rows), torch.full((rows, columns + 2), 7.0)
+        multiply = partial(kernels.multiply, left, right, halved=halved, **extras)
+        found = on_threads(rng.choice([2, 3, 6]), partial(multiply, sums=sums, out=room[:, 1:-1]))
+        assert torch.equal(found, on_threads(1, multiply)) and (room[:, [0, -1]] == 7).all()
+        wanted = torch.mm(*((each.bfloat16() if halved else each).double() for each in (left, right)))
+        wanted = ((wanted + extras.get("plus", 0)) * extras.get("times", 1)).requires_grad_()
+        if "slopes" in extras:
+            before, wanted = wanted, functional.gelu(wanted)
+            assert error(extras["slopes"], torch.autograd.grad(wanted.sum(), before)[0]) < 3e-5
+        assert error(found, wanted) < 3e-6 and error(sums, left.double().sum(dim=1)) < 1e-5
+
+
+def test_gelu_and_its_slope_everywhere():
+    given = torch.cat([torch.linspace(-20, 20, 15_996), torch.tensor([0, 1e30, -1e30, torch.nan])])
+    slopes, exact = torch.empty(1, len(given)), given.double().requires_grad_()
+    found, wanted = kernels.multiply(torch.ones(1, 1), given[None], slopes=slopes), functional.gelu(exact)
+    for own, other in ((found, wanted), (slopes, torch.autograd.grad(wanted.sum(), exact)[0])):
+        torch.testing.assert_close(own[0].double(), other, atol=5e-7, rtol=3e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize(("rows", "width", "mean"), [(1, 16, 0), (65, 192, 0), (200, 1024, 30)])
+def test_a_norm_and_its_gradients(rows, width, mean):
+    given, upstream, around = torch.randn(3, rows, width)
+    given, (gain, shift) = given + mean, torch.randn(2, width)
+    normed, moments = kernels.normalise(given, gain, shift, 0.1)
+    found = [normed, *kernels.normalise_back(given, gain, moments, upstream.clone(), around)]
+    exact = [each.double().requires_grad_() for each in (given, gain, shift)]
+    wanted = functional.layer_norm(exact[0], [width], *exact[1:], 0.1)
+    gradients = torch.autograd.grad([wanted, exact[0] * 1], exact, [upstream.double(), around.double()])
+    assert max(map(error, found, [wanted, *gradients])) < 1e-5
+
+
+@pytest.mark.parametrize(("classes", "scale"), [(1, 1), (16, 1000), (1026, 3)])
+def test_cross_entropy_and_its_gradient(classes, scale):
+    room, targets = torch.full((130, -(-classes // 16) * 16), torch.nan), torch.randint(-1, classes, (130,))
+    room[:, :classes], targets[0] = scale * torch.randn(130, classes), -1
+    exact = room[:, :classes].double().requires_grad_()
+    wanted = functional.cross_entropy(exact, targets, ignore_index=-1, reduction="none")
+    assert error(kernels.cross_entropy(room, classes, targets, -1), wanted) < 1e-6
+    assert error(room[:, :classes], torch.autograd.grad(wanted.sum(), exact)[0]) < 1e-6
+    room[3, classes // 2] = torch.nan
+    assert kernels.cross_entropy(room, classes, targets.clamp(min=0), -1).isnan().nonzero().tolist() == [[3]]
+    with pytest.raises(IndexError):
+        kernels.cross_entropy(room, classes, targets, -100)
+
+
 def fused(parts, turns, visible, causal, upstream):
     angles = [each for turn in turns for each in ((turn.cos, turn.sin) if turn else (None, None))]
     mixed = cpu.attend_fused(parts, angles, visible, causal, 0.2)
@@ -69,12 +130,13 @@ def exact(parts, turns, visible, causal, upstream):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
-def test_attention_and_its_gradients(dtype, tolerance):
+def test_attention_and_its_gradients(dtype, tolerance, monkeypatch):
     rng = random.Random(0)
     torch.manual_seed(0)
     for _ in range(100):
         batch, width, causal, queries = rng.randint(1, 3), 64 * rng.randint(1, 2), rng.random() < 0.4, rng.choice(EDGES)
         keys = queries if causal else rng.choice(EDGES)
+        monkeypatch.setattr(kernels, "KEPT_KEYS", rng.choice([0, 512]))
         parts = [torch.randn(batch, each, width, dtype=dtype, requires_grad=True) for each in (queries, keys, keys)]
         turns = rng.choice([[None, None], [Rotation.at(torch.arange(queries)), Rotation.at(3 * torch.arange(keys))]])
         visible = (torch.rand(batch, 1, 1, keys) < 0.6) | (torch.arange(keys) == 0)
@@ -95,23 +157,52 @@ def test_a_nan_is_not_hidden_and_huge_scores_make_none(dtype, part):
     assert mixed[0, 66].isnan().any() and mixed[1].isfinite().all()
 
 
+@pytest.mark.parametrize("change", ["none", "frozen", "checkpointed", "bf16", "hooked", "replaced", "approximate"])
+def test_fused_layers_give_what_the_modules_would(change, monkeypatch):
+    if change == "bf16" and not kernels.HALVES:
+        pytest.skip("needs AVX-512 with bf16")
+    torch.manual_seed(0)
+    model = s2a.make_model("micro", depth=2, heads=2, tunables=s2a.Tunables(q0_loss_mult=3))
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    stoks, atoks, speakers = torch.randint(512, (2, 30)), torch.randint(1024, (2, 4, 90)), torch.randn(2, 192)
+    stoks[1, 20:], atoks[1, :, 60:], block = 512, 1024, model.decoder.layers[1]
+    {
+        "frozen": lambda: [each.requires_grad_(False) for each in (block.mlp, block.attn, block.cross_attn.key)],
+        "checkpointed": lambda: checkpoint_activations(model),
+        "hooked": lambda: block.attn.value.register_forward_hook(lambda _, __, output: 2 * output),
+        "replaced": lambda: block.mlp.__setitem__(1, torch.nn.ReLU()),
+        "approximate": lambda: block.mlp.__setitem__(1, torch.nn.GELU("tanh")),
+    }.get(change, int)()
+    norms, normalise, results = [], kernels.normalise, []
+    monkeypatch.setattr(kernels, "normalise", lambda *given: norms.append(1) or normalise(*given))
+    monkeypatch.setattr(cpu, "MKL_IS_SLOW", True)
+    for half in (change == "bf16", False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            loss = model(stoks, atoks, speakers)[1]
+        results.append([loss, *torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad])])
+        monkeypatch.setattr(cpu, "trains_here", lambda _: False)
+    assert len(norms) == {"checkpointed": 22, "hooked": 8, "replaced": 8, "approximate": 8}.get(change, 11)
+    for found, wanted in zip(*results, strict=True):
+        assert (found - wanted).norm() <= (5e-2 if change == "bf16" else 2e-5) * wanted.norm()
+
+
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the tests above ran on AVX2")
 def test_the_same_with_avx2():
     words = ["-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/test_kernels.py", "-k", "not gcc"]
-    assert "9 passed" in run(*words, program=[sys.executable], env={"ATEN_CPU_CAPABILITY": "avx2"}).out
+    assert "23 passed" in run(*words, program=[sys.executable], env={"ATEN_CPU_CAPABILITY": "avx2"}).out
 
 
 def test_without_a_place_to_keep_them_or_without_gcc(tmp_path):
-    shutil.copy(kernels.SOURCE, tmp_path)
-    (tmp_path / "__pycache__").touch()
+    sources = shutil.copytree(kernels.SOURCES, tmp_path / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
+    (sources / "__pycache__").touch()
     script = "import sys, pathlib, torch; from whisper_train.nn import kernels, transformer\n"
-    script += "kernels.SOURCE = pathlib.Path(sys.argv[1]); torch.manual_seed(0)\n"
+    script += "kernels.SOURCES = pathlib.Path(sys.argv[1]); torch.manual_seed(0)\n"
     script += "block, x = transformer.Block(1, 1, 1, True), torch.randn(2, 70, 64, requires_grad=True)\n"
     script += "block(x, transformer.Rotation.at(torch.arange(70))).square().sum().backward()\n"
     script += "print(bool(kernels.library()), float(x.grad.norm()))"
     built, plain = (
-        run("-c", script, tmp_path / "kernels.c", program=[sys.executable], env={"PATH": path})
-        for path in (os.environ["PATH"], "")
+        run("-c", script, sources, program=[sys.executable], env={"PATH": path}) for path in (os.environ["PATH"], "")
     )
     assert (built.out.split()[0], plain.out.split()[0]) == ("True", "False")
     assert "gcc" not in built.err and plain.err.count("apt install gcc") == 1

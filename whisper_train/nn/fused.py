@@ -6,6 +6,8 @@
 __all__ = ['suits', 'feed_forward', 'attention', 'head_losses']
 
 # %% ../../nbs/nn/fused.ipynb #e1c42bc2
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,48 +26,60 @@ def suits(owner: nn.Module, x: Tensor) -> bool:
 
     def is_plain(part: nn.Module) -> bool:
         hooks = part._forward_hooks, part._forward_pre_hooks, part._backward_hooks, part._backward_pre_hooks
-        return type(part) in _KNOWN and "forward" not in vars(part) and not any(hooks)
+        altered = "forward" in vars(part) or vars(part).get("approximate", "none") != "none"
+        return type(part) in _KNOWN and not altered and not any(hooks)
 
-    return (
-        cpu.trains_here(x) and cpu.suits_kernel(x) and all(part is owner or is_plain(part) for part in owner.modules())
-    )
+    if not (cpu.trains_here(x) and cpu.MKL_IS_SLOW and x.dtype == torch.float32 and x.numel()):
+        return False
+    can_halve = torch.get_autocast_dtype("cpu") == torch.bfloat16 and kernels.HALVES
+    if (torch.is_autocast_enabled("cpu") and not can_halve) or kernels.library() is None:
+        return False
+    return all(part is owner or is_plain(part) for part in owner.modules())
 
 # %% ../../nbs/nn/fused.ipynb #4a75ba03
-def _to_layer(wanted: bool, upstream: Tensor, given: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of a linear layer's weight and bias."""
-    if not wanted:
-        return None, None
-    to_bias = upstream.new_empty(upstream.shape[1])
-    return kernels.multiply(upstream.T, given, sums=to_bias), to_bias
+def _begin(ctx: Any, *weights: Tensor) -> Callable[..., Tensor]:
+    """Note what the way back will need, when autocast is off, and give the product that both ways use."""
+    ctx.halved, ctx.learns = torch.is_autocast_enabled("cpu"), any(each.requires_grad for each in weights)
+    multiply = ctx.multiply = partial(kernels.multiply, halved=ctx.halved)
+    return multiply
 
 # %% ../../nbs/nn/fused.ipynb #deffb1e9
+def _to_layer(ctx: Any, upstream: Tensor, given: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of a linear layer's weight and bias."""
+    if not ctx.learns:
+        return None, None
+    to_bias = upstream.new_empty(upstream.shape[1])
+    return ctx.multiply(upstream.T, given, sums=to_bias), to_bias
+
+# %% ../../nbs/nn/fused.ipynb #ae33ebd2
 def _rows(states: Tensor) -> Tensor:
-    return states.contiguous().flatten(0, -2)
+    return states.float().contiguous().flatten(0, -2)
 
 # %% ../../nbs/nn/fused.ipynb #18975437
-def _gelu_layer(given: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def _gelu_layer(ctx: Any, given: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     slopes = given.new_empty(len(given), len(weight))
-    return kernels.multiply(given, weight.T, bias, slopes=slopes), slopes
+    return ctx.multiply(given, weight.T, bias, slopes=slopes), slopes
 
 # %% ../../nbs/nn/fused.ipynb #dfc62b0f
 class _FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, epsilon: float, x: Tensor, *weights: Tensor) -> Tensor:
         gain, shift, first, first_bias, second, second_bias = weights
+        multiply = _begin(ctx, *weights[2:])
         normed, moments = kernels.normalise(x, gain, shift, epsilon)
-        hidden, slopes = _gelu_layer(normed, first, first_bias)
+        hidden, slopes = _gelu_layer(ctx, normed, first, first_bias)
         ctx.save_for_backward(x, gain, moments, normed, first, hidden, slopes, second)
-        return kernels.multiply(hidden, second.T, second_bias, plus=x)
+        return multiply(hidden, second.T, second_bias, plus=x)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, moments, normed, first, hidden, slopes, second = ctx.saved_tensors
-        upstream, learns = upstream.contiguous(), any(ctx.needs_input_grad[4:])
-        to_second = _to_layer(learns, upstream, hidden)
-        to_hidden = kernels.multiply(upstream, second, times=slopes)
-        to_first = _to_layer(learns, to_hidden, normed)
-        to_normed = kernels.multiply(to_hidden, first)
+        upstream, multiply = upstream.contiguous(), ctx.multiply
+        to_second = _to_layer(ctx, upstream, hidden)
+        to_hidden = multiply(upstream, second, times=slopes)
+        to_first = _to_layer(ctx, to_hidden, normed)
+        to_normed = multiply(to_hidden, first)
         return None, *kernels.normalise_back(x, gain, moments, to_normed, upstream), *to_first, *to_second
 
 # %% ../../nbs/nn/fused.ipynb #930a1ecc
@@ -88,29 +102,30 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, options: Any, fixed: Any, x: Tensor, memory: Tensor | None, *weights: Tensor) -> Tensor:
         epsilon, batch, causal, scale = ctx.options = options
         gain, shift, query, query_bias, key, value, value_bias, out, out_bias = weights
+        multiply = _begin(ctx, *weights[2:])
         normed, moments = kernels.normalise(x, gain, shift, epsilon)
         source = normed if memory is None else memory
         projections = (normed, query.T, query_bias), (source, key.T, None), (source, value.T, value_bias)
-        heads = _by_head(batch, *(kernels.multiply(*each) for each in projections))
-        results = kernels.attention_results(heads[0], heads[1], causal, False)
+        heads = _by_head(batch, *(multiply(*each) for each in projections))
+        results = kernels.attention_results(heads[0], heads[1], causal, ctx.halved)
         tensors, mixed = (*heads, *fixed, *results), results[0].view(x.shape)
-        kernels.attend(causal, False, scale, *tensors)
+        kernels.attend(causal, ctx.halved, scale, *tensors)
         ctx.save_for_backward(x, memory, gain, moments, normed, mixed, query, key, value, out, *tensors)
-        return kernels.multiply(mixed, out.T, out_bias, plus=x)
+        return multiply(mixed, out.T, out_bias, plus=x)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, memory, gain, moments, normed, mixed, query, key, value, out, *tensors = ctx.saved_tensors
         (_, batch, causal, scale), source = ctx.options, normed if memory is None else memory
-        upstream, learns = upstream.contiguous(), any(ctx.needs_input_grad[6:])
-        to_out, to_mixed = _to_layer(learns, upstream, mixed), kernels.multiply(upstream, out)
+        upstream, multiply = upstream.contiguous(), ctx.multiply
+        to_out, to_mixed = _to_layer(ctx, upstream, mixed), multiply(upstream, out)
         to_queries, to_keys, to_values = (torch.empty_like(each) for each in (x, source, source))
-        kernels.attend(causal, False, scale, *tensors, *_by_head(batch, to_mixed, to_queries, to_keys, to_values))
-        to_query, to_key = _to_layer(learns, to_queries, normed), _to_layer(learns, to_keys, source)[0]
-        to_value = _to_layer(learns, to_values, source)
-        to_source = kernels.multiply(to_values, value, plus=kernels.multiply(to_keys, key))
-        to_normed = kernels.multiply(to_queries, query, plus=to_source if memory is None else None)
+        kernels.attend(causal, ctx.halved, scale, *tensors, *_by_head(batch, to_mixed, to_queries, to_keys, to_values))
+        to_query, to_key = _to_layer(ctx, to_queries, normed), _to_layer(ctx, to_keys, source)[0]
+        to_value = _to_layer(ctx, to_values, source)
+        to_source = multiply(to_values, value, plus=multiply(to_keys, key))
+        to_normed = multiply(to_queries, query, plus=to_source if memory is None else None)
         to_x, *to_norm = kernels.normalise_back(x, gain, moments, to_normed, upstream)
         return None, None, to_x, None if memory is None else to_source, *to_norm, *to_query, to_key, *to_value, *to_out
 
@@ -121,8 +136,8 @@ def attention(
     """`x + layer(norm(x), ...)`. A `context` of `x` itself stands for the normed states."""
     options, memory = (norm.eps, len(x), causal, layer.scale), None if context.states is x else _rows(context.states)
     fixed = *angles(rotation), *angles(context.rotation), context.visible
-    weights = norm.weight, norm.bias, layer.query.weight, layer.query.bias, layer.key.weight
-    weights += layer.value.weight, layer.value.bias, layer.out.weight, layer.out.bias
+    weights = [norm.weight, norm.bias, layer.query.weight, layer.query.bias, layer.key.weight]
+    weights += [layer.value.weight, layer.value.bias, layer.out.weight, layer.out.bias]
     result: Tensor = _Attention.apply(options, fixed, _rows(x), memory, *weights)  # type: ignore[no-untyped-call]
     return result.view(x.shape)
 
@@ -132,15 +147,16 @@ class _HeadLosses(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, tables: Tensor, targets: Tensor, ignored: int
     ) -> Tensor:
-        (hidden, slopes), (_, codes, width) = _gelu_layer(x, weight, bias), tables.shape
+        multiply = _begin(ctx, weight, bias)
+        (hidden, slopes), (_, codes, width) = _gelu_layer(ctx, x, weight, bias), tables.shape
         room, sums, to_tables = x.new_empty(len(x), -(-codes // 16) * 16), [], torch.empty_like(tables)
         for state, slope, table, to_table, target in zip(
             hidden.split(width, 1), slopes.split(width, 1), tables, to_tables, targets.contiguous(), strict=True
         ):
-            errors = kernels.multiply(state, table.T, out=room[:, :codes])
+            errors = multiply(state, table.T, out=room[:, :codes])
             sums.append(kernels.cross_entropy(room, codes, target, ignored).sum())
-            kernels.multiply(errors.T, state, out=to_table)
-            kernels.multiply(errors, table, times=slope, out=state)  # which is now its own gradient
+            multiply(errors.T, state, out=to_table)
+            multiply(errors, table, times=slope, out=state)  # which is now its own gradient
         ctx.save_for_backward(x, weight, hidden, to_tables)
         return torch.stack(sums)
 
@@ -149,8 +165,8 @@ class _HeadLosses(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, to_hidden, to_tables = ctx.saved_tensors
         scales, to_bias = upstream.repeat_interleave(to_tables.shape[2])[:, None], x.new_empty(len(weight))
-        to_weight = kernels.multiply(to_hidden.T, x, sums=to_bias).mul_(scales)
-        to_x = kernels.multiply(to_hidden, weight * scales)
+        to_weight = ctx.multiply(to_hidden.T, x, sums=to_bias).mul_(scales)
+        to_x = ctx.multiply(to_hidden, weight * scales)
         return to_x, to_weight, to_bias * scales[:, 0], to_tables * upstream[:, None, None], None, None
 
 # %% ../../nbs/nn/fused.ipynb #6bace54a

@@ -74,34 +74,12 @@ static void gather_queries(const attention *a, long head, long first, long count
 
 #define BLOCK(name, size) float name[size] __attribute__((aligned(64)))
 
-/* A block of `depth` by `count`, with its rows paired in `target`. Beyond an odd depth lie zeros. */
-static matrix pair(long depth, long count, matrix block, float *target) {
-    if (block.across == 1) {
-        halves interleaved = (halves)(lane_numbers() * 0x10001 + (LANES << 16));
-        for (long k = 0; k < depth; k += 2)
-            for (long j = 0; j < count; j += LANES) {
-                vec second = k + 1 < depth ? V(from(block, k + 1, j).at) : all(0);
-                halves both = (halves)narrow(V(from(block, k, j).at), second);
-                V(target + k / 2 * HEAD + j) = (vec)__builtin_shuffle(both, interleaved);
-            }
-        return rows_of(target, HEAD);
-    }
-    for (long j = 0; j < count; j++)
-        for (int k = 0; k < depth; k += 2 * LANES) {
-            float *at = from(block, k, j).at;
-            vec first = choose(lane_numbers() + k < (int)depth, V(at), all(0));
-            vec second = choose(lane_numbers() + k + LANES < (int)depth, V(at + LANES), all(0));
-            V(target + (j * HEAD + k) / 2) = narrow(first, second);
-        }
-    return flipped(rows_of(target, HEAD / 2));
-}
-
 /* block = rows columns, for `keys` by `queries`. On the diagonal, what lies wholly in the future is left as it was. */
 static void score(worker *w, long keys, long queries, int diagonal, float *rows, float *columns, float *block) {
     BLOCK(left, KEYS * HEAD / 2); BLOCK(right, HEAD * QUERIES / 2);
     int paired = w->paired;
     matrix a = rows_of(rows, HEAD), b = rows_of(columns, QUERIES);
-    if (paired) a = flipped(pair(HEAD, keys, flipped(a), left)), b = pair(HEAD, queries, b, right);
+    if (paired) a = pair_columns(keys, HEAD, a, left, HEAD / 2), b = pair_rows(HEAD, queries, b, right, QUERIES);
     long band = diagonal ? LANES : keys;
     for (long top = 0; top < keys; top += band)
         for (long j = top; j < queries; j += COLUMNS)
@@ -115,7 +93,11 @@ static void mix(worker *w, long count, long depth, int triangle, matrix weights,
     BLOCK(left, KEYS * QUERIES / 2); BLOCK(right, KEYS * HEAD / 2);
     int paired = w->paired;
     matrix b = rows_of(rows, HEAD), c = rows_of(sums, HEAD);
-    if (paired) weights = flipped(pair(depth, count, flipped(weights), left)), b = pair(depth, HEAD, b, right);
+    if (paired) {
+        weights = weights.across == 1 ? pair_columns(count, depth, weights, left, KEYS / 2)
+                                      : flipped(pair_rows(depth, count, flipped(weights), left, QUERIES));
+        b = pair_rows(depth, HEAD, b, right, HEAD);
+    }
     long band = triangle ? 2 * ROWS : count;
     for (long top = 0; top < count; top += band) {
         long first = triangle < 0 ? top : 0, last = triangle > 0 ? least(top + band, depth) : depth;
@@ -151,22 +133,25 @@ static void weigh(long keys, long queries, float *block, float *tops, float *sum
 
 static void keep(long keys, long queries, float *block, float *tops, float *kept) {
     for (long key = -1; key < keys; key++, kept += QUERIES)
-        for (long j = 0; j < queries; j += LANES) write_past_caches(kept + j, V((key < 0 ? tops : block + key * QUERIES) + j));
+        for (long j = 0; j < queries; j += LANES)
+            write_past_caches(kept + j, V((key < 0 ? tops : block + key * QUERIES) + j));
 }
 
 static void wish_rows(const attention *a, worker *w, float *tensor, long head, long positions, long first, long most) {
-    if (tensor) wish(&w->wishes, tensor + place(a, head, positions, first), a->heads * HEAD, least(most, positions - first));
+    long count = tensor ? least(most, positions - first) : 0;
+    wish(&w->wishes, tensor + place(a, head, positions, first), a->heads * HEAD, count);
 }
 
 /* A head's rows lie too far apart for the processor to foresee. So ask for those that the queries from `first` will
- * write, and those that the next will read, which may be another head's. */
+ * write, and those that the next will read. Near a head's end, that means claiming the worker's next head. */
 static void look_ahead(const attention *a, worker *w, long head, long first) {
     long later = parts(a->queries - first, QUERIES) - 1; /* blocks */
     if (later || !first) w->wishes.count = 0;
     if (later <= 1 && w->next_head == head) { /* not at the last, which may be too short to ask for much */
         w->next_head = (*w->begun)++;
         float *tensors[] = {a->value, a->key, a->to_key, a->to_value};
-        for (int i = 0; i < 4; i++) wish_rows(a, w, tensors[i], i < 2 ? w->next_head : head, a->keys, 0, MOST_WISHES / 6);
+        for (int i = 0; i < 4; i++)
+            wish_rows(a, w, tensors[i], i < 2 ? w->next_head : head, a->keys, 0, MOST_WISHES / 6);
     }
     long reader = later ? head : w->next_head, then = later ? first + QUERIES : 0;
     wish_rows(a, w, a->query, reader, a->queries, then, QUERIES);
@@ -264,7 +249,8 @@ static void attend_head_back(const attention *a, worker *w, long head, float *ke
                  a->to_query + place(a, head, a->queries, first + i));
     }
     for (long key = 0, count = 0; key < a->keys; key++) {
-        float *to_key = a->to_key + place(a, head, a->keys, key), *to_value = a->to_value + place(a, head, a->keys, key);
+        float *to_key = a->to_key + place(a, head, a->keys, key);
+        float *to_value = a->to_value + place(a, head, a->keys, key);
         if (is_visible(a, head, key)) {
             turn(to_keys + count * HEAD, a->key_cos, a->key_sin, key, -1, (float)M_LN2, to_key);
             memcpy(to_value, to_values + count++ * HEAD, HEAD * sizeof(float));

@@ -7,6 +7,7 @@
 
 typedef struct {
     long rows, columns, depth;
+    long halved; /* a and b are rounded to bfloat16, which needs HAS_PAIRS */
     matrix a, b, bias, c; /* c = bias + a b. The bias has an address or no strides */
     matrix plus, times; /* are added to c, and multiply it; like `slopes`, only for columns that fill whole registers */
     matrix slopes; /* if given, c goes through GELU, whose derivative is put here */
@@ -19,7 +20,7 @@ enum { DEPTH = 384, SPAN = 384, BAND = 48 }; /* DEPTH by SPAN of b stays in the 
 INLINE vec gelu(vec x, float *slope) {
     vec bell = power_of_two(x * x * (float)(-M_LOG2E / 2));
     vec t = 1 / (1 + (vec)((ints)x & 0x7fffffff) * (float)(.3275911 * M_SQRT1_2));
-    vec tail = ((((.5307027145f * t - .7265760135f) * t + .7107068705f) * t - .142248368f) * t + .127414796f) * t * bell;
+    vec tail = ((((.53070271f * t - .72657601f) * t + .71070687f) * t - .14224837f) * t + .1274148f) * t * bell;
     vec below = choose(x < 0, tail, 1 - tail);
     V(slope) = below + x * bell * (float)(M_2_SQRTPI * M_SQRT1_2 / 2);
     return x * below;
@@ -55,12 +56,16 @@ INLINE void wish_from(region *r, long count, wishes *w) {
 }
 
 /* One tile, whose last register need not be full. */
-static void any_tile(long rows, long columns, long depth, matrix a, float *panel, matrix start, matrix c, wishes *w) {
+static void any_tile(int paired, long rows, long columns, long depth, matrix a, float *panel, matrix start, matrix c,
+                     wishes *w) {
     float spare[ROWS * COLUMNS];
     matrix own = rows_of(spare, COLUMNS), b = rows_of(panel, COLUMNS);
-    if (columns % LANES == 0) return strip(rows, columns, depth, a, b, start, c, w);
+    if (columns % LANES == 0) {
+        (paired ? paired_strip : strip)(rows, columns, depth, a, b, start, c, w);
+        return;
+    }
     if (start.at) pack(rows, columns, start, spare, COLUMNS);
-    strip(rows, columns, depth, a, b, start.at ? own : ZEROS, own, w);
+    (paired ? paired_strip : strip)(rows, columns, depth, a, b, start.at ? own : ZEROS, own, w);
     for (long i = 0; i < rows; i++) memcpy(c.at + i * c.down, spare + i * COLUMNS, columns * sizeof(float));
 }
 
@@ -86,17 +91,34 @@ typedef struct {
 
 /* It has no columns if there is no such job. */
 static box job_of(const share *s, long block, long band) {
-    box all = s->whole;
-    long layers = parts(all.depth, s->deep), top = band * BAND, left = block / layers * s->wide, k = block % layers * s->deep;
-    return (box){all.top + top, least(BAND, all.rows - top), all.left + left, least(s->wide, all.columns - left),
-                 k, least(s->deep, all.depth - k)};
+    box own = s->whole;
+    long layers = parts(own.depth, s->deep);
+    long top = band * BAND, left = block / layers * s->wide, k = block % layers * s->deep;
+    return (box){own.top + top, least(BAND, own.rows - top), own.left + left, least(s->wide, own.columns - left),
+                 k, least(s->deep, own.depth - k)};
+}
+
+static void pack_panels(const product *p, box job, float *panels) {
+    for (long j = 0; j < job.columns; j += COLUMNS) {
+        long columns = least(COLUMNS, job.columns - j);
+        float *panel = panels + j * parts(job.depth, 1 + p->halved);
+        matrix b = from(p->b, job.k, job.left + j);
+        if (!p->halved || b.across != 1 || columns % LANES)
+            pack(job.depth, columns, b, panel, COLUMNS), b = rows_of(panel, COLUMNS);
+        if (p->halved) pair_rows(job.depth, columns, b, panel, COLUMNS);
+    }
 }
 
 /* `panels` hold the job's block of b. Meanwhile `next_a` is asked for, and as much of `next_b` as there is time for. */
 static void do_job(const product *p, box job, float *panels, float *band, region next_a, region *next_b) {
     matrix a = from(p->a, job.top, job.k), other = p->plus.at ? p->plus : p->times.at ? p->times : p->slopes;
-    if (a.across != 1 || p->sums) pack(job.depth, job.rows, flipped(a), band, BAND), a = flipped(rows_of(band, BAND));
+    if (a.across != 1 || p->sums || (p->halved && job.depth % (2 * LANES)))
+        pack(job.depth, job.rows, flipped(a), band, BAND), a = flipped(rows_of(band, BAND));
     if (p->sums && !job.left) add_sums(job.depth, job.rows, band, !job.k, p->sums + job.top);
+    if (p->halved)
+        a = a.across == 1 ? pair_columns(job.rows, job.depth, a, band, DEPTH + LANES)
+                          : flipped(pair_rows(job.depth, job.rows, flipped(a), band, BAND));
+    long depth = parts(job.depth, 1 + p->halved);
     int finishes = other.at && job.k + job.depth == p->depth;
     long of_a = least(2 * ROWS, parts(runs_in(next_a), parts(job.rows, ROWS) * parts(job.columns, COLUMNS)));
     wishes w;
@@ -111,7 +133,7 @@ static void do_job(const product *p, box job, float *panels, float *band, region
             w.count = 0, wish_from(next_b, 2 * ROWS, &w), wish_from(&next_a, of_a, &w);
             if (finishes) wish(&w, from(other, top, left).at, other.down, rows);
             wish(&w, job.k ? next_c.at : c.at, c.down, ROWS); /* a tile that starts from c needs it at once */
-            any_tile(rows, columns, job.depth, from(a, i, 0), panels + j * job.depth, start, c, &w);
+            any_tile(p->halved, rows, columns, depth, from(a, i, 0), panels + j * depth, start, c, &w);
             if (finishes) finish(p, top, left, rows, columns);
         }
 }
@@ -123,22 +145,20 @@ static void work_on(const product *p, share *s, float *panels, box *held) {
         long block = number / s->bands, band = number % s->bands;
         box job = job_of(s, block, band), next = job_of(s, (number + 1) / s->bands, (number + 1) % s->bands);
         if (job.left != held->left || job.k != held->k) {
-            for (long j = 0; j < job.columns; j += COLUMNS)
-                pack(job.depth, least(COLUMNS, job.columns - j), from(p->b, job.k, job.left + j), panels + j * job.depth,
-                     COLUMNS);
+            pack_panels(p, job, panels);
             box then = job_of(s, block + 1, 0);
             *held = job, next_b = region_of(from(p->b, then.k, then.left), then.depth, then.columns);
         }
         while (s->done[band] < block) sched_yield();
         region next_a = next.columns > 0 ? region_of(from(p->a, next.top, next.k), next.rows, next.depth) : none;
-        do_job(p, job, panels, panels + DEPTH * SPAN, next_a, (s->bands - band) * BAND <= 192 ? &next_b : &none);
+        do_job(p, job, panels, panels + DEPTH * SPAN, next_a, s->bands - band <= 4 ? &next_b : &none);
         s->done[band] = block + 1;
     }
 }
 
 int multiply(int threads, const product *p) {
     long rows = p->rows, columns = p->columns, high = rows, wide = columns, count = 0, failed = 0;
-    for (long across = 1; across <= threads; across++) { /* the shares that leave each thread the least to do and copy */
+    for (long across = 1; across <= threads; across++) { /* the shares that leave each the least to do and copy */
         long down = threads / across;
         long own_high = parts(rows, down * ROWS) * ROWS, own_wide = parts(columns, across * COLUMNS) * COLUMNS;
         own_high = least(own_high, rows), own_wide = least(own_wide, columns);
@@ -150,15 +170,17 @@ int multiply(int threads, const product *p) {
     for (long top = 0; top < rows; top += high)
         for (long left = 0; left < columns; left += wide, count++) {
             box whole = {top, least(high, rows - top), left, least(wide, columns - left), 0, p->depth};
-            long layers = parts(p->depth, DEPTH), spans = parts(whole.columns, SPAN);
-            shares[count] = (share){whole, parts(p->depth, layers), parts(whole.columns, spans * COLUMNS) * COLUMNS,
+            long layers = parts(p->depth, DEPTH << p->halved), spans = parts(whole.columns, SPAN);
+            long deep = parts(p->depth, layers * 2 * LANES) * 2 * LANES; /* which `pair_columns` can read in place */
+            shares[count] = (share){whole, deep, parts(whole.columns, spans * COLUMNS) * COLUMNS,
                                     parts(whole.rows, BAND), layers * spans, 0, done + count * parts(high, BAND)};
         }
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
-        float *panels = floats(DEPTH * (SPAN + BAND));
+        float *panels = floats(DEPTH * (SPAN + 2 * BAND)); /* and a band; each is packed in full before it is halved */
         box held = {.left = -1};
-        for (long i = 0; panels && i < count; i++) work_on(p, shares + (omp_get_thread_num() + i) % count, panels, &held);
+        for (long i = 0; panels && i < count; i++)
+            work_on(p, shares + (omp_get_thread_num() + i) % count, panels, &held);
         failed |= !panels;
         free(panels);
     }

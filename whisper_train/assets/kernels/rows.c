@@ -19,7 +19,10 @@ static void normalise_row(norm n, long row) {
     vec sum = all(0), squares = all(0);
     ALONG(j, n.width) sum += V(given + j), __builtin_prefetch(given + 2 * n.width + j);
     float mean = total(sum) / n.width;
-    ALONG(j, n.width) squares += (V(given + j) - mean) * (V(given + j) - mean), __builtin_prefetch(normed + 2 * n.width + j);
+    ALONG(j, n.width) {
+        squares += (V(given + j) - mean) * (V(given + j) - mean);
+        __builtin_prefetch(normed + 2 * n.width + j);
+    }
     float scale = 1 / sqrtf(total(squares) / n.width + n.epsilon);
     ALONG(j, n.width) V(normed + j) = (V(given + j) - mean) * scale * V(n.gain + j) + V(n.shift + j);
     n.moments[2 * row] = mean, n.moments[2 * row + 1] = scale;

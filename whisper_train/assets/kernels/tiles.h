@@ -55,7 +55,7 @@ INLINE void tile(int paired, int rows, int vectors, long depth, matrix a, matrix
     tile_sums sums;
     load_tile(rows, vectors, start, sums);
     long k = 0, wished = w->count;
-    for (; wished && k + 8 <= depth; k += 8) {
+    for (; rows == ROWS && wished && k + 8 <= depth; k += 8) { /* the few short tiles are not worth compiling twice */
         float *run = w->runs[--wished];
         UNROLLED for (int j = 0; j < RUN; j += 16) __builtin_prefetch(run + j, 0, 2);
         add_to_tile(paired, rows, vectors, 8, from(a, 0, k), from(b, k, 0), sums);
@@ -68,7 +68,8 @@ INLINE void tile(int paired, int rows, int vectors, long depth, matrix a, matrix
 static const matrix ZEROS = {0};
 
 /* The same for any rows, and up to COLUMNS columns that fill whole registers. Only `a` may be flipped. */
-INLINE void tiles(int paired, long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c, wishes *w) {
+INLINE void tiles(int paired, long rows, long columns, long depth, matrix a, matrix b, matrix start, matrix c,
+                  wishes *w) {
 #define TILE(r, v) case r * 8 + v: if (v <= VECTORS) tile(paired, r, v, depth, a, b, start, c, w); break;
 #define TILES(r) TILE(r, 1) TILE(r, 2) TILE(r, 3) TILE(r, 4)
     for (; rows > 0; rows -= ROWS, a.at += ROWS * a.down, c.at += ROWS * c.down) {
@@ -119,4 +120,29 @@ static void pack(long rows, long columns, matrix source, float *target, long dow
     for (long i = whole == columns ? done : 0; i < rows; i++)
         for (long j = i < done ? whole : 0; j < parts(columns, LANES) * LANES; j++)
             target[i * down + j] = j < columns ? *from(source, i, j).at : 0;
+}
+
+/* Round `source` to bfloat16, with its rows paired, into rows that are `down` apart. Beyond an odd count lie zeros. It
+ * is read in whole registers. */
+static matrix pair_rows(long rows, long columns, matrix source, float *target, long down) {
+    halves interleaved = (halves)(lane_numbers() * 0x10001 + (LANES << 16));
+    for (long i = 0; i < rows; i += 2)
+        for (long j = 0; j < columns; j += LANES) {
+            vec second = i + 1 < rows ? V(from(source, i + 1, j).at) : all(0);
+            halves both = (halves)narrow(V(from(source, i, j).at), second);
+            V(target + i / 2 * down + j) = (vec)__builtin_shuffle(both, interleaved);
+        }
+    return rows_of(target, down);
+}
+
+/* The same with its columns paired. It is read two registers at a time. */
+static matrix pair_columns(long rows, long columns, matrix source, float *target, long down) {
+    for (long i = 0; i < rows; i++)
+        for (int j = 0; j < columns; j += 2 * LANES) {
+            float *at = from(source, i, j).at;
+            vec first = choose(lane_numbers() + j < (int)columns, V(at), all(0));
+            vec second = choose(lane_numbers() + j + LANES < (int)columns, V(at + LANES), all(0));
+            V(target + i * down + j / 2) = narrow(first, second);
+        }
+    return rows_of(target, down);
 }

@@ -17,7 +17,7 @@ enum { LANES = 8, VECTORS = 2 };
 #endif
 enum { ROWS = 6, COLUMNS = LANES * VECTORS };
 
-#ifdef __AVX512F__
+#ifdef __AVX512F__ /* `higher` may drop a NaN, which then shows in the difference from it */
 #define higher _mm512_max_ps
 #define write_past_caches _mm512_stream_ps
 #else
@@ -51,8 +51,9 @@ INLINE ints lane_numbers(void) {
 
 /* 2 to the power of x <= 0, within 2e-7 of it. Under 2^-100 it is 0, which keeps slow subnormal numbers away. */
 INLINE vec power_of_two(vec x) {
-    vec rounded = x + 12582912.f, whole = rounded - 12582912.f, rest = x - whole; /* 1.5 * 2^23 has no room for fractions */
-    vec sum = ((((.0013264736f * rest + .0096715158f) * rest + .055507338f) * rest + .24022242f) * rest + .69314698f) * rest + 1;
+    vec rounded = x + 12582912.f, whole = rounded - 12582912.f, rest = x - whole; /* 1.5 * 2^23 holds no fraction */
+    vec sum = (.0013264736f * rest + .0096715158f) * rest + .055507338f;
+    sum = ((sum * rest + .24022242f) * rest + .69314698f) * rest + 1;
 #ifdef __AVX512F__
     return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, all(-100), _CMP_NLT_UQ), sum, whole);
 #else
