@@ -136,7 +136,7 @@ def test_attention_and_its_gradients(dtype, tolerance, monkeypatch):
     for _ in range(100):
         batch, width, causal, queries = rng.randint(1, 3), 64 * rng.randint(1, 2), rng.random() < 0.4, rng.choice(EDGES)
         keys = queries if causal else rng.choice(EDGES)
-        monkeypatch.setattr(kernels, "KEPT_KEYS", rng.choice([0, 512]))
+        monkeypatch.setattr(kernels, "KEPT_HEADS", rng.choice([0, 6]))
         parts = [torch.randn(batch, each, width, dtype=dtype, requires_grad=True) for each in (queries, keys, keys)]
         turns = rng.choice([[None, None], [Rotation.at(torch.arange(queries)), Rotation.at(3 * torch.arange(keys))]])
         visible = (torch.rand(batch, 1, 1, keys) < 0.6) | (torch.arange(keys) == 0)
