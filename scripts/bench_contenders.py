@@ -155,14 +155,14 @@ def train(case: Case, contender: str) -> dict:
 
 def profile(case: Case, contender: str) -> dict:
     """The parts of a bare loop's time on a CPU that go to products, and to attention's products with their softmax."""
-    (model, steps), call = bare_model_and_steps(case), kernels._call
+    (model, steps), call = bare_model_and_steps(case), kernels._run
 
-    def named(name: str, *fields: float) -> None:
+    def named(name: str, description: bytes) -> None:
         with torch.profiler.record_function(name):
-            call(name, *fields)
+            call(name, description)
 
     loop(case, model, steps[:1], fused=True)
-    with torch.profiler.profile() as profiler, patch.object(kernels, "_call", named):
+    with torch.profiler.profile() as profiler, patch.object(kernels, "_run", named):
         began = now()
         loop(case, model, steps, fused=True)
         seconds = now() - began

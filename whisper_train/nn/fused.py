@@ -63,6 +63,7 @@ def _gelu_layer(ctx: Any, given: Tensor, weight: Tensor, bias: Tensor) -> tuple[
 # %% ../../nbs/nn/fused.ipynb #dfc62b0f
 class _FeedForward(torch.autograd.Function):
     @staticmethod
+    @kernels.together()
     def forward(ctx: Any, epsilon: float, x: Tensor, *weights: Tensor) -> Tensor:
         gain, shift, first, first_bias, second, second_bias = weights
         multiply = _begin(ctx, *weights[2:])
@@ -76,11 +77,13 @@ class _FeedForward(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, moments, normed, first, hidden, slopes, second = ctx.saved_tensors
         upstream, multiply = upstream.contiguous(), ctx.multiply
-        to_second = _to_layer(ctx, upstream, hidden)
-        to_hidden = multiply(upstream, second, times=slopes)
-        to_first = _to_layer(ctx, to_hidden, normed)
-        to_normed = multiply(to_hidden, first)
-        return None, *kernels.normalise_back(x, gain, moments, to_normed, upstream), *to_first, *to_second
+        with kernels.together():
+            to_second = _to_layer(ctx, upstream, hidden)
+            to_hidden = multiply(upstream, second, times=slopes)
+            to_first = _to_layer(ctx, to_hidden, normed)
+            to_normed = multiply(to_hidden, first)
+            to_norm = kernels.normalise_back(x, gain, moments, to_normed, upstream)
+        return None, *to_norm, *to_first, *to_second
 
 # %% ../../nbs/nn/fused.ipynb #930a1ecc
 def feed_forward(x: Tensor, norm: nn.LayerNorm, layers: nn.Sequential) -> Tensor:
@@ -99,6 +102,7 @@ class _Attention(torch.autograd.Function):
     """With no `memory`, the normed states attend to themselves. `fixed` has the angles, and what is visible."""
 
     @staticmethod
+    @kernels.together()
     def forward(ctx: Any, options: Any, fixed: Any, x: Tensor, memory: Tensor | None, *weights: Tensor) -> Tensor:
         epsilon, batch, causal, scale = ctx.options = options
         gain, shift, query, query_bias, key, value, value_bias, out, out_bias = weights
@@ -119,14 +123,17 @@ class _Attention(torch.autograd.Function):
         x, memory, gain, moments, normed, mixed, query, key, value, out, *tensors = ctx.saved_tensors
         (_, batch, causal, scale), source = ctx.options, normed if memory is None else memory
         upstream, multiply = upstream.contiguous(), ctx.multiply
-        to_out, to_mixed = _to_layer(ctx, upstream, mixed), multiply(upstream, out)
-        to_queries, to_keys, to_values = (torch.empty_like(each) for each in (x, source, source))
-        kernels.attend(causal, ctx.halved, scale, *tensors, *_by_head(batch, to_mixed, to_queries, to_keys, to_values))
-        to_query, to_key = _to_layer(ctx, to_queries, normed), _to_layer(ctx, to_keys, source)[0]
-        to_value = _to_layer(ctx, to_values, source)
-        to_source = multiply(to_values, value, plus=multiply(to_keys, key))
-        to_normed = multiply(to_queries, query, plus=to_source if memory is None else None)
-        to_x, *to_norm = kernels.normalise_back(x, gain, moments, to_normed, upstream)
+        with kernels.together():
+            to_out, to_mixed = _to_layer(ctx, upstream, mixed), multiply(upstream, out)
+            to_queries, to_keys, to_values = (torch.empty_like(each) for each in (x, source, source))
+            kernels.attend(
+                causal, ctx.halved, scale, *tensors, *_by_head(batch, to_mixed, to_queries, to_keys, to_values)
+            )
+            to_query, to_key = _to_layer(ctx, to_queries, normed), _to_layer(ctx, to_keys, source)[0]
+            to_value = _to_layer(ctx, to_values, source)
+            to_source = multiply(to_values, value, plus=multiply(to_keys, key))
+            to_normed = multiply(to_queries, query, plus=to_source if memory is None else None)
+            to_x, *to_norm = kernels.normalise_back(x, gain, moments, to_normed, upstream)
         return None, None, to_x, None if memory is None else to_source, *to_norm, *to_query, to_key, *to_value, *to_out
 
 # %% ../../nbs/nn/fused.ipynb #7bb3da1c

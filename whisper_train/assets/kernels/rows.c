@@ -1,17 +1,18 @@
 /* Layer normalisation and cross-entropy, each with its gradient, in one visit to each row. */
 #include "vectors.h"
 
+enum { GROUP = 64 }; /* of rows, which one thread takes */
+
 #define ALONG(j, width) for (long j = 0; j < (width); j += LANES)
 
 typedef struct {
     long rows, width; /* which fills whole registers */
-    long group; /* of rows, which one thread takes */
     double epsilon;
     float *given, *gain, *shift, *normed;
     float *moments; /* (rows, 2): the mean, and one over the deviation */
     float *to_normed; /* its gradient, which becomes that of `given` */
     float *around; /* the gradient that reaches `given` by another way, and is added */
-    float *to_weights; /* (groups, 2, width), zeros at first: each group's part of the gain's and shift's gradients */
+    float *to_weights; /* (2, width): the gradients of the gain and the shift */
 } norm;
 
 static void normalise_row(norm n, long row) {
@@ -28,9 +29,9 @@ static void normalise_row(norm n, long row) {
     n.moments[2 * row] = mean, n.moments[2 * row + 1] = scale;
 }
 
-static void normalise_row_back(norm n, long row) {
+static void normalise_row_back(norm n, long row, float *to_gain) {
     long at = row * n.width;
-    float *to_gain = n.to_weights + row / n.group * 2 * n.width, *to_shift = to_gain + n.width;
+    float *to_shift = to_gain + n.width;
     float mean = n.moments[2 * row], scale = n.moments[2 * row + 1];
     vec sum = all(0), along = all(0);
     ALONG(j, n.width) {
@@ -49,10 +50,18 @@ static void normalise_row_back(norm n, long row) {
 
 /* Fills `normed` and `moments`; or with `to_normed` given, the other gradients. */
 int normalise(int threads, const norm *n) {
+    long groups = parts(n->rows, GROUP), both = 2 * n->width;
+    float *sums = n->to_normed ? floats(groups * both) : 0; /* each group's part of `to_weights` */
+    if (n->to_normed && !sums) return 1;
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (long first = 0; first < n->rows; first += n->group)
-        for (long row = first; row < least(first + n->group, n->rows); row++)
-            (n->to_normed ? normalise_row_back : normalise_row)(*n, row);
+    for (long group = 0; group < groups; group++) {
+        if (sums) memset(sums + group * both, 0, both * sizeof(float));
+        for (long row = group * GROUP; row < least((group + 1) * GROUP, n->rows); row++)
+            sums ? normalise_row_back(*n, row, sums + group * both) : normalise_row(*n, row);
+    }
+    for (long group = 0; sums && group < groups; group++)
+        ALONG(j, both) V(n->to_weights + j) = V(sums + group * both + j) + (group ? V(n->to_weights + j) : all(0));
+    free(sums);
     return 0;
 }
 
@@ -81,7 +90,7 @@ static float row_loss(float *logits, long classes, long target) {
 }
 
 int cross_entropy(int threads, const choices *c) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic, 64)
+#pragma omp parallel for num_threads(threads) schedule(dynamic, GROUP)
     for (long row = 0; row < c->rows; row++) {
         float *logits = c->logits + row * c->down;
         if (c->targets[row] == c->ignored) c->losses[row] = 0, memset(logits, 0, c->classes * sizeof(float));
