@@ -68,8 +68,11 @@ def library() -> ctypes.CDLL | None:
 
 # %% ../../nbs/nn/kernels.ipynb #05bb51b4
 def _run(name: str, description: bytes) -> None:
-    if getattr(library(), name)(torch.get_num_threads(), description):
+    status = getattr(library(), name)(torch.get_num_threads(), description)
+    if status == 1:
         raise MemoryError(f"the kernel {name} is out of memory")
+    if status:
+        raise IndexError(f"the kernel {name} was given an index that is out of range")
 
 # %% ../../nbs/nn/kernels.ipynb #73c9c142
 class _Waiting(threading.local):
@@ -207,8 +210,6 @@ def cross_entropy(logits: Tensor, classes: int, targets: Tensor, ignored: int) -
     """Each row's loss. Its first `classes` become their gradient; the rest, up to a multiple of 16, are spare."""
     (rows, width), losses = logits.shape, logits.new_empty(len(logits))
     assert width % 16 == 0 and width >= classes
-    if ((targets != ignored) & ((targets < 0) | (targets >= classes))).any():
-        raise IndexError(f"a target is not among the {classes} classes")
     addresses = _address(logits, rows, width), _address(targets, rows, dtype=torch.int64), losses
     _call("cross_entropy", rows, classes, width, ignored, *addresses)
     return losses

@@ -90,6 +90,8 @@ static float row_loss(float *logits, long classes, long target) {
 }
 
 int cross_entropy(int threads, const choices *c) {
+    for (long row = 0; row < c->rows; row++)
+        if (c->targets[row] != c->ignored && (c->targets[row] < 0 || c->targets[row] >= c->classes)) return 2;
 #pragma omp parallel for num_threads(threads) schedule(dynamic, GROUP)
     for (long row = 0; row < c->rows; row++) {
         float *logits = c->logits + row * c->down;
