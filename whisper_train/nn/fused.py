@@ -29,10 +29,7 @@ def suits(owner: nn.Module, x: Tensor) -> bool:
         altered = "forward" in vars(part) or vars(part).get("approximate", "none") != "none"
         return type(part) in _KNOWN and not altered and not any(hooks)
 
-    if not (cpu.trains_here(x) and cpu.MKL_IS_SLOW and x.dtype == torch.float32 and x.numel()):
-        return False
-    can_halve = torch.get_autocast_dtype("cpu") == torch.bfloat16 and kernels.HALVES
-    if (torch.is_autocast_enabled("cpu") and not can_halve) or kernels.library() is None:
+    if not (cpu.trains_here(x) and cpu.suits_kernel(x, may_halve=True)):
         return False
     return all(part is owner or is_plain(part) for part in owner.modules())
 
