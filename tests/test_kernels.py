@@ -14,6 +14,7 @@ from torch.nn import functional
 from whisper_train.nn.attention import Rotation
 from whisper_train.nn.backends import cpu, dispatch, kernels
 from whisper_train.nn.blocks import checkpoint_activations
+from whisper_train.support.errors import UserError
 from whisper_train.tasks import s2a
 
 pytestmark = pytest.mark.skipif(
@@ -88,32 +89,6 @@ def test_gelu_and_its_slope_everywhere():
         torch.testing.assert_close(own[0].double(), other, atol=5e-7, rtol=3e-7, equal_nan=True)
 
 
-@pytest.mark.parametrize(("rows", "width", "mean"), [(1, 16, 0), (65, 192, 0), (200, 1024, 30)])
-def test_a_norm_and_its_gradients(rows, width, mean):
-    given, upstream, grad_residual = torch.randn(3, rows, width)
-    given, (gain, shift) = given + mean, torch.randn(2, width)
-    normed, moments = kernels.layer_norm(given, gain, shift, 0.1)
-    found = [normed, *kernels.layer_norm_backward(given, gain, moments, upstream.clone(), grad_residual)]
-    exact = [each.double().requires_grad_() for each in (given, gain, shift)]
-    wanted = functional.layer_norm(exact[0], [width], *exact[1:], 0.1)
-    gradients = torch.autograd.grad([wanted, exact[0] * 1], exact, [upstream.double(), grad_residual.double()])
-    assert max(map(error, found, [wanted, *gradients])) < 1e-5
-
-
-@pytest.mark.parametrize(("classes", "scale"), [(1, 1), (16, 1000), (1026, 3)])
-def test_cross_entropy_and_its_gradient(classes, scale):
-    room, targets = torch.full((130, -(-classes // 16) * 16), torch.nan), torch.randint(-1, classes, (130,))
-    room[:, :classes], targets[0] = scale * torch.randn(130, classes), -1
-    exact = room[:, :classes].double().requires_grad_()
-    wanted = functional.cross_entropy(exact, targets, ignore_index=-1, reduction="none")
-    assert error(kernels.cross_entropy(room, classes, targets, -1), wanted) < 1e-6
-    assert error(room[:, :classes], torch.autograd.grad(wanted.sum(), exact)[0]) < 1e-6
-    room[3, classes // 2] = torch.nan
-    assert kernels.cross_entropy(room, classes, targets.clamp(min=0), -1).isnan().nonzero().tolist() == [[3]]
-    with pytest.raises(IndexError):
-        kernels.cross_entropy(room, classes, targets, -100)
-
-
 def fused(parts, rotations, visible, causal, upstream):
     mixed = cpu.attend_fused(parts, rotations, visible, causal, 0.2)
     return [mixed, *torch.autograd.grad(mixed, parts, upstream)]
@@ -175,9 +150,9 @@ def test_fused_layers_give_what_the_modules_would(change, monkeypatch):
         "replaced": lambda: block.mlp.__setitem__(1, torch.nn.ReLU()),
         "approximate": lambda: block.mlp.__setitem__(1, torch.nn.GELU("tanh")),
     }.get(change, int)()
-    norms, layer_norm, results = [], kernels.layer_norm, []
-    monkeypatch.setattr(kernels, "layer_norm", lambda *given: norms.append(1) or layer_norm(*given))
-    monkeypatch.setattr(cpu, "MKL_IS_SLOW", True)
+    norms, layer_norm, results = [], torch.native_layer_norm, []  # which only a fused layer calls
+    monkeypatch.setattr(torch, "native_layer_norm", lambda *given: norms.append(1) or layer_norm(*given))
+    monkeypatch.setattr(cpu, "wants_products", lambda: True)
     for half in (change == "bf16", False):
         with torch.autocast("cpu", torch.bfloat16, enabled=half):
             loss = model(stoks, atoks, speakers)[1]
@@ -191,7 +166,16 @@ def test_fused_layers_give_what_the_modules_would(change, monkeypatch):
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the tests above ran on AVX2")
 def test_the_same_with_avx2():
     words = ["-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/test_kernels.py", "-k", "not gcc"]
-    assert "23 passed" in run(*words, program=[sys.executable], env={"ATEN_CPU_CAPABILITY": "avx2"}).out
+    assert "18 passed" in run(*words, program=[sys.executable], env={"ATEN_CPU_CAPABILITY": "avx2"}).out
+
+
+def test_the_site_chooses_the_kernels(monkeypatch):
+    for name, built, products in (("All", True, True), ("attention", True, False), ("none", False, False)):
+        monkeypatch.setenv("WHISPER_TRAIN_CPU_KERNELS", name)
+        assert (bool(kernels.library.__wrapped__()), cpu.wants_products.__wrapped__()) == (built, products)
+    monkeypatch.setenv("WHISPER_TRAIN_CPU_KERNELS", "off")
+    with pytest.raises(UserError, match="cpu_kernels is 'off'"):
+        kernels.library.__wrapped__()
 
 
 def test_without_a_place_to_keep_them_or_without_gcc(tmp_path):

@@ -1,7 +1,7 @@
 /* What the kernels share. They are for x86-64, and nn/backends/kernels compiles them for the processor that it runs on.
  *
  * The order of every sum is fixed, so the results do not depend on the number of threads. The entry points take that
- * number and a description of the work, and give 1 if memory ran out, or 2 for an index out of range. */
+ * number and a description of the work, and give 1 if memory ran out. */
 #pragma once
 #include <immintrin.h>
 #include <math.h>

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ..attention import HEAD_WIDTH, Context, Projections, Rotation
-from . import kernels
+from . import cpu, kernels
 
 # %% ../../../nbs/nn/backends/fused.ipynb #28757536
 def _begin(ctx: Any, *weights: Tensor) -> Callable[..., Tensor]:
@@ -36,6 +36,19 @@ def _weight_grads(ctx: Any, grad_output: Tensor, given: Tensor) -> tuple[Tensor 
 def _rows(states: Tensor) -> Tensor:
     return states.float().contiguous().flatten(0, -2)
 
+# %% ../../../nbs/nn/backends/fused.ipynb #5b9cd289
+def _norm(x: Tensor, gain: Tensor, shift: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The layer norm of (rows, width), and the moments that its backward pass needs."""
+    normed, *moments = torch.native_layer_norm(x, x.shape[1:], gain, shift, epsilon)
+    return normed, torch.stack(moments)
+
+# %% ../../../nbs/nn/backends/fused.ipynb #af4ed4a8
+def _norm_backward(x: Tensor, gain: Tensor, moments: Tensor, grad_normed: Tensor, residual: Tensor) -> list[Tensor]:
+    """The gradients of `x`, with the `residual` one added, and of the gain and the shift."""
+    backward = torch.ops.aten.native_layer_norm_backward
+    grad_x, *grad_weights = backward(grad_normed, x, x.shape[1:], *moments, gain, gain, [True] * 3)
+    return [grad_x.add_(residual), *grad_weights]
+
 # %% ../../../nbs/nn/backends/fused.ipynb #18975437
 def _gelu_layer(ctx: Any, given: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     slopes = given.new_empty(len(given), len(weight))
@@ -48,7 +61,7 @@ class _FeedForward(torch.autograd.Function):
     def forward(ctx: Any, epsilon: float, x: Tensor, *weights: Tensor) -> Tensor:
         gain, shift, first, first_bias, second, second_bias = weights
         multiply = _begin(ctx, *weights[2:])
-        normed, moments = kernels.layer_norm(x, gain, shift, epsilon)
+        normed, moments = _norm(x, gain, shift, epsilon)
         hidden, slopes = _gelu_layer(ctx, normed, first, first_bias)
         ctx.save_for_backward(x, gain, moments, normed, first, hidden, slopes, second)
         return multiply(hidden, second.T, second_bias, plus=x)
@@ -63,7 +76,7 @@ class _FeedForward(torch.autograd.Function):
             grad_hidden = multiply(grad_output, second, times=slopes)
             grad_first = _weight_grads(ctx, grad_hidden, normed)
             grad_normed = multiply(grad_hidden, first)
-            grad_norm = kernels.layer_norm_backward(x, gain, moments, grad_normed, grad_output)
+        grad_norm = _norm_backward(x, gain, moments, grad_normed, grad_output)
         return None, *grad_norm, *grad_first, *grad_second
 
 # %% ../../../nbs/nn/backends/fused.ipynb #930a1ecc
@@ -89,7 +102,7 @@ class _Attention(torch.autograd.Function):
         ctx.options = batch, causal, scale
         gain, shift, query, query_bias, key, value, value_bias, out, out_bias = weights
         multiply = _begin(ctx, *weights[2:])
-        normed, moments = kernels.layer_norm(x, gain, shift, epsilon)
+        normed, moments = _norm(x, gain, shift, epsilon)
         source = normed if memory is None else memory
         projections = (normed, query.T, query_bias), (source, key.T, None), (source, value.T, value_bias)
         heads = _by_head(batch, *(multiply(*each) for each in projections))
@@ -115,7 +128,7 @@ class _Attention(torch.autograd.Function):
             grad_value = _weight_grads(ctx, grad_values, source)
             grad_source = multiply(grad_values, value, plus=multiply(grad_keys, key))
             grad_normed = multiply(grad_queries, query, plus=grad_source if memory is None else None)
-            grad_x, *grad_norm = kernels.layer_norm_backward(x, gain, moments, grad_normed, grad_output)
+        grad_x, *grad_norm = _norm_backward(x, gain, moments, grad_normed, grad_output)
         grad_memory = None if memory is None else grad_source
         return None, grad_x, grad_memory, *grad_norm, *grad_query, grad_key, *grad_value, *grad_projection
 
@@ -147,13 +160,14 @@ class _HeadLosses(torch.autograd.Function):
     ) -> Tensor:
         multiply = _begin(ctx, weight, bias)
         (hidden, slopes), (_, codes, width) = _gelu_layer(ctx, x, weight, bias), tables.shape
-        logits, sums, grad_tables = x.new_empty(len(x), -(-codes // 16) * 16), [], torch.empty_like(tables)
-        heads = hidden.split(width, 1), slopes.split(width, 1), tables, grad_tables, targets.contiguous()
+        logits, sums, grad_tables = x.new_empty(len(x), codes), [], torch.empty_like(tables)
+        heads = hidden.split(width, 1), slopes.split(width, 1), tables, grad_tables, targets[:, :, None]
         for state, slope, table, grad_table, target in zip(*heads, strict=True):
-            errors = multiply(state, table.T, out=logits[:, :codes])
-            sums.append(kernels.cross_entropy(logits, codes, target, ignored).sum())
+            real = target != ignored
+            errors = multiply(state.mul_(real), table.T, out=logits)
+            sums.append(cpu.loss_and_errors_(errors, target, real))
             multiply(errors.T, state, out=grad_table)
-            multiply(errors, table, times=slope, out=state)  # which is now its own gradient
+            multiply(errors, table, times=slope.mul_(real), out=state)  # which is now its own gradient
         ctx.save_for_backward(x, weight, hidden, grad_tables)
         return torch.stack(sums)
 

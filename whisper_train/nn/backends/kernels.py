@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SOURCES', 'CAPABILITIES', 'HAS_BF16', 'MAX_SAVED_HEADS', 'MAX_SAVED_WEIGHTS', 'library', 'deferred', 'multiply',
-           'attention_outputs', 'attend', 'angles', 'layer_norm', 'layer_norm_backward', 'cross_entropy']
+           'attention_outputs', 'attend', 'angles']
 
 # %% ../../../nbs/nn/backends/kernels.ipynb #36eb674c
 import ctypes
@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from ..attention import Rotation
-from ...support import console
+from ...support import console, site
 from ...support.errors import Failure
 from ...support.files import digest, replacing
 
@@ -50,9 +50,9 @@ def _build(folder: Path, flags: list[str]) -> ctypes.CDLL:
 # %% ../../../nbs/nn/backends/kernels.ipynb #adb4cd77
 @cache
 def library() -> ctypes.CDLL | None:
-    """The compiled kernels, or `None` unless this is Linux with gcc, and AVX2 or AVX-512."""
+    """The compiled kernels, or `None` unless they are wanted and this is Linux with gcc, and AVX2 or AVX-512."""
     flags = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
-    if platform.system() != "Linux" or not flags:
+    if platform.system() != "Linux" or not flags or site.load().cpu_kernels == "none":
         return None
     flags = [*flags, "-mavx512bw", "-mavx512bf16"] if HAS_BF16 else flags
     try:
@@ -68,11 +68,8 @@ def library() -> ctypes.CDLL | None:
 
 # %% ../../../nbs/nn/backends/kernels.ipynb #05bb51b4
 def _run(name: str, description: bytes) -> None:
-    status = getattr(library(), name)(torch.get_num_threads(), description)
-    if status == 1:
+    if getattr(library(), name)(torch.get_num_threads(), description):
         raise MemoryError(f"the kernel {name} is out of memory")
-    if status:
-        raise IndexError(f"the kernel {name} was given an index that is out of range")
 
 # %% ../../../nbs/nn/backends/kernels.ipynb #73c9c142
 class _Deferred(threading.local):
@@ -186,33 +183,3 @@ def attend(causal: bool, bf16: bool, scale: float, *tensors: Tensor | None) -> N
 def angles(*rotations: Rotation | None) -> list[Tensor | None]:
     """The cosines and sines of each rotation, in the order that `attend` takes them."""
     return [part for each in rotations for part in ((each.cos, each.sin) if each else (None, None))]
-
-# %% ../../../nbs/nn/backends/kernels.ipynb #e552259f
-def layer_norm(given: Tensor, gain: Tensor, shift: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """The layer norm of (rows, width), and the moments that `layer_norm_backward` needs."""
-    (rows, width), normed, moments = given.shape, torch.empty_like(given), given.new_empty(len(given), 2)
-    assert width % 16 == 0
-    inputs = _checked(given, rows, width), _checked(gain, width), _checked(shift, width)
-    _call("layer_norm", rows, width, float(epsilon), *inputs, normed, moments, 0, 0, 0)
-    return normed, moments
-
-# %% ../../../nbs/nn/backends/kernels.ipynb #25510225
-def layer_norm_backward(
-    given: Tensor, gain: Tensor, moments: Tensor, grad_output: Tensor, grad_residual: Tensor
-) -> tuple[Tensor, ...]:
-    """The gradients of the input (plus `grad_residual`, written over `grad_output`), the gain and the shift."""
-    rows, width = given.shape
-    grad_weights = given.new_empty(2, width)
-    inputs = _checked(given, rows, width), _checked(gain, width), 0, 0, _checked(moments, rows, 2)
-    gradients = _checked(grad_output, rows, width), _checked(grad_residual, rows, width), grad_weights
-    _call("layer_norm", rows, width, 0.0, *inputs, *gradients)
-    return grad_output, *grad_weights.unbind()
-
-# %% ../../../nbs/nn/backends/kernels.ipynb #77aa48e0
-def cross_entropy(logits: Tensor, classes: int, targets: Tensor, ignored: int) -> Tensor:
-    """Each row's loss. Its first `classes` logits become their gradient; the rest pad it to a multiple of 16."""
-    (rows, width), losses = logits.shape, logits.new_empty(len(logits))
-    assert width % 16 == 0 and width >= classes
-    addresses = _checked(logits, rows, width), _checked(targets, rows, dtype=torch.int64), losses
-    _call("cross_entropy", rows, classes, width, ignored, *addresses)
-    return losses
