@@ -182,10 +182,10 @@ def test_killing_one_rank_ends_the_job_and_leaves_nothing(data, notes, victim):
     assert len(family) >= 3 and "Traceback" not in Path("job.log").read_text()
 
 
-def test_a_nan_on_one_rank_is_skipped_by_all(data):
-    env = {"TOY_NAN": "k5"}
-    run(*exact(data, name="one"), env=env)
-    done = run(*exact(data, "--devices", 2, name="two"), env=env)
+def test_a_nan_on_one_rank_is_skipped_by_all_and_nothing_is_pickled_between_logs(data, notes):
+    env, flags = {"TOY_NAN": "k5"}, ["--log-every-n-steps", 5]
+    run(*exact(data, *flags, name="one"), env=env)
+    done = run(*exact(data, *flags, "--devices", 2, name="two"), env=env | {"TOY_COLLECTIVES": "1"})
     skipped = [step for step, loss in metric("checkpoints/two", "train_loss").items() if loss is None]
     assert (
         skipped
@@ -194,6 +194,11 @@ def test_a_nan_on_one_rank_is_skipped_by_all(data):
     )
     assert any("k5" in line.split() for line in lines("checkpoints/two/train.log"))
     assert metric("checkpoints/two", "val_loss") == pytest.approx(metric("checkpoints/one", "val_loss"), abs=1e-4)
+    assert lines(notes / "rank-0") == lines(notes / "rank-1")
+    taken = [step for step in range(1, STEPS + 1) if step not in skipped]
+    after = dict(zip(taken, (notes / "rank-0").read_text().split("step\n")[1:], strict=True))
+    quiet = [step for step in taken if step > 1 and step % 5 and step % 7 and step + 1 in taken]
+    assert len(quiet) > 8 and {after[step] for step in quiet} == {"all_gather\n"}
 
 
 def test_running_out_of_memory_on_one_rank_stops_all(data):

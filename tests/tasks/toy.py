@@ -52,6 +52,19 @@ def note(name, line):
             file.write(line + "\n")
 
 
+def noting(collective):
+    def call(*arguments, **options):
+        note(f"rank-{torch.distributed.get_rank()}", collective.__name__)
+        return collective(*arguments, **options)
+
+    return call
+
+
+if os.environ.get("TOY_COLLECTIVES"):
+    for name in ("all_gather", "all_gather_object", "broadcast_object_list"):
+        setattr(torch.distributed, name, noting(getattr(torch.distributed, name)))
+
+
 class Toy(nn.Module):
     def __init__(self, width, classes, dropout, norm, gain, ballast):
         super().__init__()
@@ -72,6 +85,8 @@ class Toy(nn.Module):
 
     def after_optimizer_step(self, step):
         note("steps", str(step))
+        if os.environ.get("TOY_COLLECTIVES"):
+            note(f"rank-{torch.distributed.get_rank()}", "step")
 
     def loss_counts(self, tokens, noise, keys):
         return (tokens >= 0).sum()

@@ -46,8 +46,8 @@ class DryRun(pl.Callback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if outputs["outcome"].error:
-            raise outputs["outcome"].error
+        if error := outputs["outcome"].tally.error:
+            raise error
         self.outcomes.append(outputs["outcome"])
         self.task.read(self.outcomes[-1:])
         self.seconds.append(time.perf_counter() - self._clock)

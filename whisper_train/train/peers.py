@@ -6,6 +6,7 @@
 __all__ = ['T', 'Peers', 'whole', 'laid_out_like']
 
 # %% ../../nbs/train/peers.ipynb #edfeafe8
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +34,14 @@ class Peers:
         if self.share.world > 1:
             dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def exchange(self, numbers: Sequence[float]) -> list[list[float]]:
+        """Every rank's `numbers`, which must be as many on each. It takes one collective, and pickles nothing."""
+        if self.share.world == 1:
+            return [list(numbers)]
+        rows = torch.empty(self.share.world, len(numbers), dtype=torch.float64)
+        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64), group=self._group)
+        return rows.tolist()
 
     def all_true(self, flag: Tensor) -> Tensor:
         """Whether `flag` holds on every rank. It stays on its device, so the host does not wait for it."""

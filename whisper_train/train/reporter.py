@@ -138,9 +138,9 @@ class Reporter:
         interval = self._interval
         interval.seconds += seconds
         interval.waited += waited
-        interval.audio += sum(part.seconds for part in outcome.parts)
-        interval.padded += sum(part.padded_seconds for part in outcome.parts)
-        interval.flops += outcome.flops
+        interval.audio += outcome.tally.seconds
+        interval.padded += outcome.tally.padded_seconds
+        interval.flops += outcome.tally.flops
         if not self._estimated:
             self._estimate(outcome.step, seconds)
 

@@ -26,6 +26,7 @@ from . import state, validation
 from .module import Outcome, Steps, TrainingTask
 from .reporter import Reporter
 from .signals import StopRequest
+from .tally import Notice
 
 SAVE_EVERY_SECONDS = 300
 MAX_STREAK = 10
@@ -57,6 +58,7 @@ class Supervisor(pl.Callback):
         self._saved_at = self._clock = time.perf_counter()
         self._unread: list[Outcome] = []
         self._loss = math.nan  # of the last step that has been read
+        task.notice = self._notice
 
     def _numbers(self) -> range:
         stopped = self.error or self.signal or self.idle
@@ -78,7 +80,7 @@ class Supervisor(pl.Callback):
         try:
             if self.settings.monitored_metric != "val_loss":
                 self._check_monitored_metric()
-            self._between_steps()
+            self._between_steps(self._agree())
         except UserError as error:
             self._fail(error)
 
@@ -117,24 +119,32 @@ class Supervisor(pl.Callback):
     ) -> None:
         outcome: Outcome = outputs["outcome"]
         try:
-            if outcome.error:
+            if outcome.tally.notice.signal:
+                self.signal = outcome.tally.notice.signal
+                if self.task.steps_done:
+                    self._save()
+            elif outcome.tally.error:
                 self._save()
-                raise outcome.error
-            self._unread.append(outcome)
-            if self.reporter:
-                self.reporter.timed(outcome, time.perf_counter() - self._clock, batch.waited_seconds)
-            troubled = outcome.skipped or any(part.skipped for part in outcome.parts)
-            # Reading a step means waiting for a GPU or for the other ranks, so only a lone CPU does it for display.
-            free = self.task.device.type == "cpu" and self.task.peers.share.world == 1
-            shown = free and self.reporter is not None and self.reporter.progress.due
-            if troubled or shown or self.settings.debug or self.job.logs_at(outcome.step):
-                self._catch_up()
-            if self.reporter:
-                self.reporter.show_progress(outcome.step, self.history.step)
-            self._between_steps()
+                raise outcome.tally.error
+            else:
+                self._after_step(outcome, batch.waited_seconds)
         except UserError as error:
             self._fail(error)
         trainer.should_stop = bool(self.error or self.signal)
+
+    def _after_step(self, outcome: Outcome, waited_seconds: float) -> None:
+        self._unread.append(outcome)
+        if self.reporter:
+            self.reporter.timed(outcome, time.perf_counter() - self._clock, waited_seconds)
+        troubled, alone = outcome.skipped or outcome.tally.has_bad_samples, self.task.peers.share.world == 1
+        # Reading a step means waiting for a GPU or for the other ranks, so only a lone CPU does it for display.
+        shown = alone and self.task.device.type == "cpu" and self.reporter is not None and self.reporter.progress.due
+        if troubled or shown or self.settings.debug or self.job.logs_at(outcome.step):
+            self._catch_up()
+        if self.reporter:
+            self.reporter.show_progress(outcome.step, self.history.step)
+        # Among several ranks, a signal that came during the step is heard in the next one's tally, which cancels it.
+        self._between_steps(self._agree() if alone else outcome.tally.notice)
 
     def _fail(self, error: UserError) -> None:
         """A `Failure`, such as a full disk, may be one rank's own. The others find out when that rank exits."""
@@ -206,12 +216,12 @@ class Supervisor(pl.Callback):
             torch.save({"keys": self.steps.current.keys, "batches": batches}, file)
         return f"Its batch is in {path}"
 
-    def _between_steps(self) -> None:
+    def _between_steps(self, notice: Notice) -> None:
         step, settings = self.task.steps_done, self.settings
         has_begun = step > 0 or bool(settings.load_from or settings.validate_first)
         due = step >= self.job.total_steps or (has_begun and step % settings.validate_every_n_steps == 0)
-        overdue = self._agree()
         if due:
+            self._agree()
             self._catch_up()
         if due and not self.history.validated and not self.signal:
             with suppress(validation.Interrupted):
@@ -219,15 +229,18 @@ class Supervisor(pl.Callback):
             self._agree()
         every = settings.checkpoint_every_n_steps
         periodic = (every and step % every == 0) or self.keeper.is_permanent(step)
-        if due or (step and (periodic or overdue or self.signal)):
+        if due or (step and (periodic or notice.overdue or self.signal)):
             self._save()
         self._clock = time.perf_counter()
 
-    def _agree(self) -> bool:
-        """Learn whether any rank was signalled. Gives whether the first rank's clock says that it is time to save."""
-        reports = self.task.peers.gather((self.stop.number, time.perf_counter() - self._saved_at > SAVE_EVERY_SECONDS))
-        self.signal = next((number for number, _ in reports if number), 0)
-        return reports[0][1]
+    def _notice(self) -> Notice:
+        return Notice(self.stop.number, time.perf_counter() - self._saved_at > SAVE_EVERY_SECONDS)
+
+    def _agree(self) -> Notice:
+        """Hear the other ranks now, without waiting for the next step's tally."""
+        notice = Notice.agreed(self.task.peers.exchange(self._notice()))
+        self.signal = notice.signal
+        return notice
 
     def _validate(self) -> None:
         step = self.history.step
