@@ -139,7 +139,10 @@ def test_checkpoints_are_ranked_by_any_metric_and_a_damaged_one_is_passed_over(d
 def test_a_full_disk_leaves_the_last_checkpoint_whole(data):
     run(*toy(data, model="--ballast 500000", steps=3))
     words, before = toy(data, model="--ballast 500000", steps=6), Path("checkpoints/run/last.ckpt").read_bytes()
-    message = refused(*words, code=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6)))
+    one_save = ["--max-steps", 400, "--keep-from-step", 4, "--keep-every-n-steps", 1000]  # it is in the background
+    full = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))}
+    message = refused(*words, *one_save, code=1, env={"TOY_SLEEP": "0.1"}, **full)
+    assert 4 <= max(metric("checkpoints/run", "train_loss")) < 400
     assert "last.ckpt cannot be written" in message and Path("checkpoints/run/last.ckpt").read_bytes() == before
     assert not list(Path("checkpoints/run").glob(".*partial")) and run(*words).json["resumed_from_step"] == 3
 

@@ -7,13 +7,10 @@ __all__ = ['GPU_SHARE', 'HOST_SHARE', 'HOST_TRIAL_SECONDS', 'MemoryCounter', 'la
 
 # %% ../../nbs/train/budget.ipynb #9d3954db
 import math
-import os
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +31,7 @@ from ..support.settings import AUTO
 from .earlier import find_job
 from .hardware import Hardware
 from .job import Job
+from .memory import host_bytes
 from .request import Request
 
 GPU_SHARE, HOST_SHARE = 0.8, 0.5  # for tensors; the rest is for the allocator's gaps, the loader and the system
@@ -68,15 +66,7 @@ def _memory_for_tensors(hardware: Hardware) -> float:
     """The bytes that this rank may fill with tensors."""
     if hardware.accelerator == "cuda":
         return GPU_SHARE * float(torch.cuda.get_device_properties(hardware.device).total_memory)
-    limits, root = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")], Path("/sys/fs/cgroup")
-    with suppress(OSError):  # a container or a scheduler may allow less than the machine has
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            own = Path(line.split(":", 2)[2].lstrip("/"))
-            for group in (own, *own.parents):
-                for file in (root / group / "memory.max", root / "memory" / group / "memory.limit_in_bytes"):
-                    with suppress(OSError, ValueError):
-                        limits.append(int(file.read_text()))
-    return HOST_SHARE * min(limits) / hardware.per_node
+    return HOST_SHARE * host_bytes() / hardware.per_node
 
 # %% ../../nbs/train/budget.ipynb #be5f8632
 def _peak_bytes(model: nn.Module, arguments: Sequence[Any], hardware: Hardware) -> int:
@@ -98,7 +88,10 @@ def largest_budget(job: Job, hardware: Hardware) -> float:
         raise UserError(problem, "Give a number of seconds, and see its memory with --dry-run.")
     trained = sum(each.nbytes for each in job.model.parameters() if each.requires_grad)
     copies = 3 + bool(settings.ema_decay) + (hardware.world > 1)  # the gradient, Adam's two, the average, DDP's buckets
-    room = _memory_for_tensors(hardware) - sum(each.nbytes for each in job.model.parameters()) - copies * trained
+    weights = sum(each.nbytes for each in job.model.parameters())
+    room = _memory_for_tensors(hardware) - weights - copies * trained
+    if hardware.accelerator != "cuda":  # a checkpoint's snapshot is in the same memory, once for all ranks
+        room -= (weights + (2 + bool(settings.ema_decay)) * trained) / hardware.per_node
     model = deepcopy(job.model).to(hardware.device)
     if settings.activation_checkpointing:
         checkpoint_activations(model)

@@ -145,7 +145,8 @@ def _supervise(supervisor: Supervisor, hardware: Hardware) -> None:
         profiler = SimpleProfiler(folder, "profile")
         callbacks.insert(0, Trace(folder, max(1, task.job.total_steps - supervisor.reporter.start)))
     try:
-        _run_lightning(task, hardware, supervisor.steps, callbacks, profiler)
+        with supervisor.saver:
+            _run_lightning(task, hardware, supervisor.steps, callbacks, profiler)
     except Exception as error:
         console.record(f"error: {error}")
         if task.job.settings.debug and (line := supervisor.save_batch(task.steps_done + 1)):

@@ -25,6 +25,7 @@ from ..support.files import atomic_write
 from . import state, validation
 from .module import Outcome, Steps, TrainingTask
 from .reporter import Reporter
+from .saver import Saver
 from .signals import StopRequest
 from .tally import Notice
 
@@ -50,6 +51,7 @@ class Supervisor(pl.Callback):
         self.task, self.job, self.settings = task, task.job, task.job.settings
         self.stop, self.workers, self.keeper, self.reporter = stop, workers, keeper, reporter
         self.steps = Steps(task, self._numbers, workers)
+        self.saver = Saver(task, keeper, reporter)
         self.history, self.signal = History(), 0
         self.error: UserError | None = None
         self.stored: Checkpoint | None = None  # to resume from
@@ -81,6 +83,7 @@ class Supervisor(pl.Callback):
             if self.settings.monitored_metric != "val_loss":
                 self._check_monitored_metric()
             self._between_steps(self._agree())
+            self.saver.wait()  # the loader's workers are about to be forked
         except UserError as error:
             self._fail(error)
 
@@ -133,6 +136,7 @@ class Supervisor(pl.Callback):
         trainer.should_stop = bool(self.error or self.signal)
 
     def _after_step(self, outcome: Outcome, waited_seconds: float) -> None:
+        self.saver.check()
         self._unread.append(outcome)
         if self.reporter:
             self.reporter.timed(outcome, time.perf_counter() - self._clock, waited_seconds)
@@ -230,7 +234,7 @@ class Supervisor(pl.Callback):
         every = settings.checkpoint_every_n_steps
         periodic = (every and step % every == 0) or self.keeper.is_permanent(step)
         if due or (step and (periodic or notice.overdue or self.signal)):
-            self._save()
+            self._save(background=step < self.job.total_steps and not self.signal)
         self._clock = time.perf_counter()
 
     def _notice(self) -> Notice:
@@ -244,6 +248,7 @@ class Supervisor(pl.Callback):
 
     def _validate(self) -> None:
         step = self.history.step
+        self.saver.wait()  # validation may fork workers
         try:
             result = validation.validate(self.task, self.workers, self.stop)
             previews = validation.preview(self.task, result.example) if math.isfinite(result.scores["val_loss"]) else {}
@@ -262,15 +267,9 @@ class Supervisor(pl.Callback):
             console.warn(f"val_loss is {result.scores['val_loss']} at step {step}.")
         self._check_bad_samples()
 
-    def _save(self) -> None:
+    def _save(self, background: bool = False) -> None:
         self._catch_up()
         if self._saved == (self.history.step, self.history.validated):
             return
-        contents = state.capture(self.task, self.history) if self.reporter or self.task.sharded else {}
-        if self.reporter:
-            self.reporter.run.save(contents)
-            self.keeper.arrange(self.history)
-            self.reporter.write_page()
-            if self.reporter.run.mirror:
-                self.reporter.run.mirror.request()
+        self.saver.save(self.history, background)
         self._saved, self._saved_at = (self.history.step, self.history.validated), time.perf_counter()
