@@ -136,9 +136,9 @@ class AudioFile:
 
     def as_compressed(self) -> tuple[Audio, str, bytes] | None:
         """The audio, extension and bytes of a short file that is worth keeping as it is."""
-        self.file.seek(0)
-        track, kind = self.track, _compressed_kind(self.file.read(64))
-        if not kind or not track or track.has_video or len(track.languages) > 1:
+        if not (track := self.track):  # libsndfile reads it, and would lose its place if the file were moved
+            return None
+        if not (kind := _compressed_kind(self._bytes_at(0, 64))) or track.has_video or len(track.languages) > 1:
             return None
         self.file.seek(0)
         audio = decode(data := self.file.read())
