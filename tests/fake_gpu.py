@@ -7,7 +7,7 @@
 
 Its tensors are CUDA tensors to torch and to the model, so autocast and every `is_cuda` branch act as on a GPU. Their
 values are computed on the CPU. Those of `FakeTensorMode` have none, so a pass would end at its first wait, and
-`transformers` recognises them and skips the very checks that wait.
+`transformers` recognises them and skips the very checks that wait. `FakeGpu("mps")` is Apple's GPU in the same way.
 """
 
 import copy
@@ -19,12 +19,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
 
-from whisper_train.contract.protocols import loss_terms
+from whisper_train.contract.protocols import SetsUp, loss_terms, offers
+from whisper_train.support.transfers import keep_host_copies
 
 CUDA, CPU, TORCH = torch.device("cuda", 0), torch.device("cpu"), Path(torch.__file__).parent
 # Their result, or its shape, depends on values, or their CUDA kernel reads values back or copies a list to the device.
@@ -38,16 +40,17 @@ PINNING = {torch.ops.aten.is_pinned.default: lambda _: False, torch.ops.aten._pi
 
 
 @contextmanager
-def cuda_without_a_driver():
-    """Let torch index CUDA tensors that have no memory, and autocast them. `FakeTensorMode` needs this too."""
-    if torch.cuda.is_available():
+def cuda_without_a_driver(kind="cuda"):
+    """Let torch index CUDA or MPS tensors that have no memory, and autocast them. `FakeTensorMode` needs this too."""
+    if getattr(torch, kind).is_available():
         with torch.autograd.set_multithreading_enabled(False):
             yield
         return
     # torch looks up a device's guard in a table, where a CPU build has none for CUDA. That of `meta` does nothing.
     library = ctypes.CDLL(str(TORCH / "lib" / f"libc10.{'dylib' if sys.platform == 'darwin' else 'so'}"))
     guards = (ctypes.c_void_p * 15).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
-    before, guards[1] = guards[1], guards[14]  # by their numbers in c10::DeviceType
+    own, meta = {"cuda": 1, "mps": 13}[kind], 14  # their numbers in c10::DeviceType
+    before, guards[own] = guards[own], guards[meta]
     answers = {"_lazy_init": None, "is_bf16_supported": True, "is_current_stream_capturing": False}
     try:
         with ExitStack() as stack:
@@ -57,7 +60,7 @@ def cuda_without_a_driver():
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             yield
     finally:
-        guards[1] = before
+        guards[own] = before
 
 
 class OnGpu(Tensor):
@@ -65,14 +68,14 @@ class OnGpu(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    device, is_cuda, is_meta = CUDA, True, False
+    device, is_cuda, is_mps, is_meta = CUDA, True, False, False
     in_backward = False
 
     def __new__(cls, held):
         # Autograd would ask the driver for a CUDA gradient's stream, so it is told that gradients are on `meta`.
         gradient = cls.in_backward and not torch.is_grad_enabled()
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
-        self = Tensor._make_wrapper_subclass(cls, held.shape, **layout, device="meta" if gradient else CUDA)
+        self = Tensor._make_wrapper_subclass(cls, held.shape, **layout, device="meta" if gradient else cls.device)
         self.held = held
         return self
 
@@ -123,13 +126,15 @@ def _wait(name, given, ends_on_gpu):
     """Why the host waits for an operator that is `given` these arguments by name, if it does."""
     if name in ("_to_copy", "copy_"):
         source = given["src" if name == "copy_" else "self"]
-        if source.is_cuda != ends_on_gpu and source.numel() and not given.get("non_blocking"):
+        if (not source.is_cpu) != ends_on_gpu and source.numel() and not given.get("non_blocking"):
             return "a blocking copy to the device" if ends_on_gpu else "a copy to the host"
     if name in INDEXING:
         indices = [each for each in given["indices"] if each is not None]
         values = given.get("values")
         fills = len(indices) == 1 and _is_host(values) and values.numel() == 1 and not given.get("accumulate")
-        if any(each.is_cuda and each.dtype == torch.bool for each in indices) and not fills:  # which is a masked_fill
+        if (
+            any(not each.is_cpu and each.dtype == torch.bool for each in indices) and not fills
+        ):  # which is a masked_fill
             return "indexing by a mask"
         if any(map(_is_host, indices)):
             return "a blocking copy of indices to the device"
@@ -154,7 +159,7 @@ class _Operators(TorchDispatchMode):
             return operator(*arguments, **named)
         name = schema.name.partition("::")[2]
         given = dict(zip((each.name for each in schema.arguments), arguments, strict=False)) | named
-        ends_on_gpu = given["self"].is_cuda if name == "copy_" else target is None or target.type != "cpu"
+        ends_on_gpu = not given["self"].is_cpu if name == "copy_" else target is None or target.type != "cpu"
         may_mix = name in {"copy_", "_to_copy", *INDEXING} or "ctc_loss" in name
         if not may_mix and any(_is_host(each) and each.ndim for each in leaves):
             raise RuntimeError(f"{operator} is given tensors on the host and on the device")
@@ -187,37 +192,53 @@ def _computed(operator, arguments, named):
         return _mapped(lambda each: torch.zeros_like(each, device=CPU), operator(*arguments, **named))
 
 
-def _gru_cell(given, hidden, before, given_bias=None, hidden_bias=None):
-    given, hidden = (given, hidden) if given_bias is None else (given + given_bias, hidden + hidden_bias)
-    (given_r, given_z, given_n), (hidden_r, hidden_z, hidden_n) = given.chunk(3, 1), hidden.chunk(3, 1)
-    reset, update = (given_r + hidden_r).sigmoid(), (given_z + hidden_z).sigmoid()
-    new = (given_n + reset * hidden_n).tanh()
-    return new + update * (before - new), torch.cat([reset, update, new, before, hidden_n], 1)
+STAND_INS = {}  # for an operator that only CUDA has, a function that computes it on the CPU
 
 
-def _gru_cell_backward(gradient, kept, has_bias):
-    reset, update, new, before, hidden_n = kept.chunk(5, 1)
-    of_new, of_update = gradient * (1 - update) * (1 - new**2), gradient * (before - new) * update * (1 - update)
-    of_reset = of_new * hidden_n * reset * (1 - reset)
-    given, hidden = (torch.cat([of_reset, of_update, last], 1) for last in (of_new, of_new * reset))
-    return given, hidden, gradient * update, *((given.sum(0), hidden.sum(0)) if has_bias else (None, None))
+def _plain_attention(query, key, value, attn_mask=None, *rest, **named):
+    """Attention by its definition, for a device whose kernels torch cannot choose from without a driver."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, attn_mask, *rest, **named)[0]
 
 
-STAND_INS = {
-    torch.ops.aten._thnn_fused_gru_cell.default: _gru_cell,
-    torch.ops.aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
-}
+class _CudnnGru(torch.autograd.Function):
+    """One launch for a whole sequence. Under autocast it is in fp16, whatever type was asked for, as cuDNN's is."""
+
+    @staticmethod
+    def forward(context, gpu, options, *tensors):
+        gpu.operators["_cudnn_rnn.default"] += 1
+        half = torch.is_autocast_enabled("cuda")
+        with _disable_current_modes(), torch.enable_grad():
+            context.given = [each.held.detach().requires_grad_() for each in tensors]
+            x, before, *weights = (each.half() if half else each for each in context.given)
+            context.results = torch.gru(x, before, weights, *options)
+        return tuple(OnGpu(each.data) for each in context.results)
+
+    @staticmethod
+    def backward(context, *gradients):
+        with _disable_current_modes():
+            found = torch.autograd.grad(context.results, context.given, [each.held for each in gradients])
+        return None, None, *map(OnGpu, found)
 
 
 class FakeGpu:
     """Inside its block, `cuda` is a device. `waits` has a line for each wait, and `operators` counts the launches."""
 
-    def __init__(self):
+    def __init__(self, kind="cuda"):
+        self.device = torch.device(kind, 0)
         self.waits, self.operators, self.dtypes = [], Counter(), set()
 
     def __enter__(self):
+        if getattr(torch.backends, self.device.type).is_built():
+            pytest.skip(f"a build of torch for {self.device.type} asks its driver for streams in the backward pass")
         with ExitStack() as stack:
-            stack.enter_context(cuda_without_a_driver())
+            cuda = self.device.type == "cuda"
+            stack.enter_context(cuda_without_a_driver(self.device.type))
+            stack.enter_context(mock.patch.multiple(OnGpu, device=self.device, is_cuda=cuda, is_mps=not cuda))
+            stack.enter_context(mock.patch.object(torch._VF, "gru", self._gru, create=True))
+            if not cuda:
+                stack.enter_context(mock.patch.object(nn.functional, "scaled_dot_product_attention", _plain_attention))
             stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
             torch._C._set_only_lift_cpu_tensors(True)  # or torch.tensor(..., device=) would copy out of sight
             stack.enter_context(_Operators(self))
@@ -226,6 +247,11 @@ class FakeGpu:
 
     def __exit__(self, *error):
         return self._stack.__exit__(*error)
+
+    def _gru(self, x, before, *rest):
+        if not isinstance(x, OnGpu) or not before.is_floating_point():  # the second is a packed sequence's sizes
+            return torch.gru(x, before, *rest)
+        return _CudnnGru.apply(self, rest[1:], x, before, *rest[0])
 
     def note(self, reason):
         node = torch._C._current_autograd_node()
@@ -236,18 +262,26 @@ class FakeGpu:
         self.waits.clear(), self.operators.clear(), self.dtypes.clear()
 
     def place(self, value):
-        """A copy of a model or a batch on the device. Making it is not noted."""
+        """A copy of a model or a batch on the device, as the trainer would make it. Making it is not noted."""
         if not isinstance(value, nn.Module):
-            return apply_to_collection(value, Tensor, lambda each: OnGpu(each.clone()))
+            moved = apply_to_collection(value, Tensor, lambda each: OnGpu(each.clone()))
+            if isinstance(value, (tuple, list)):
+                keep_host_copies(moved, value)
+            return moved
         moved = {id(each): OnGpu(each.clone()) for each in value.buffers()}
         for each in value.parameters():
             moved[id(each)] = parameter = OnGpu(each.detach().clone()).requires_grad_(each.requires_grad)
             vars(parameter).update(vars(each), _is_param=True)
-        return copy.deepcopy(value, moved)
+        model = copy.deepcopy(value, moved)
+        if offers(model, SetsUp):
+            noted = len(self.waits)
+            model.setup(self.device)
+            del self.waits[noted:]
+        return model
 
     def step(self, model, batch, optimizers=(), dtype=torch.bfloat16):
         """A forward pass under autocast to `dtype`, the backward pass, and each optimiser's step. Gives the loss."""
-        with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
             loss = sum(loss_terms(model(*batch)).values())
         loss.backward()
         for optimizer in optimizers:

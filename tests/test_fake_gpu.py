@@ -51,4 +51,4 @@ def test_a_step_moves_the_weights_as_on_a_cpu():
     (expected := model(x)[1]).backward()
     torch.optim.SGD(model.parameters(), 1).step()
     torch.testing.assert_close([loss, *(each.held for each in moved.parameters())], [expected, *model.parameters()])
-    assert gpu.waits == [] and gpu.operators["_thnn_fused_gru_cell.default"] == 3
+    assert gpu.waits == [] and gpu.operators["_cudnn_rnn.default"] == 1

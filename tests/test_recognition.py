@@ -117,11 +117,13 @@ def test_ctc_on_pieces_phonemes_and_a_pretrained_encoder():
 
     source = prepared()
     small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    hf.Wav2Vec2Model(hf.Wav2Vec2Config(**small, conv_dim=[8] * 7)).save_pretrained("encoder")
+    hf.Wav2Vec2Model(hf.Wav2Vec2Config(**small, conv_dim=[8] * 7, feat_extract_norm="layer")).save_pretrained("encoder")
     hf.Wav2Vec2FeatureExtractor().save_pretrained("encoder")
-    train("ctc --encoder encoder --units sentencepiece --pieces 40", "data")
+    uneven = ["--devices", 2, "--strategy", "fsdp", "--batch-size", 3]  # the convolutions run once for each clip
+    train("ctc --encoder encoder --units sentencepiece --pieces 40", "data", *uneven)
     shutil.rmtree("encoder")
-    assert_evaluate_is_jiwer_on_infer("ctc", source, ["--batch-size", 3])
+    scores, _ = assert_evaluate_is_jiwer_on_infer("ctc", source, ["--batch-size", 3])
+    assert metric("ctc", "val_loss")[2] == pytest.approx(scores["loss"], rel=1e-4)
 
     words = set(normalise((source / "metadata.csv").read_text()).split())
     Path("words.dict").write_text(

@@ -14,6 +14,7 @@ from torch import Tensor
 from .batch import Count
 from .frontend import FrontEnd
 from .io import Audio
+from ..support.transfers import send
 
 RATE, HOP, BANDS = 16_000, 160, 80
 LEAST_SPREAD = 0.5  # or a band that is empty in training would magnify whatever is in it later
@@ -41,4 +42,4 @@ def statistics(clips: Iterable[Audio]) -> dict[str, Tensor]:
 # %% ../../nbs/audio/fbank.ipynb #d4468816
 def normalised(waves: Tensor, bands: Mapping[str, Tensor]) -> Tensor:
     """The `fbank` of (batch, samples), standardised by the `statistics` of its `bands`."""
-    return (fbank(waves) - bands["mean"].to(waves.device)) / bands["spread"].to(waves.device)
+    return (fbank(waves) - send(bands["mean"], waves.device)) / send(bands["spread"], waves.device)

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..support.transfers import send
+
 # %% ../../nbs/audio/frontend.ipynb #1e47c5a3
 @dataclass(frozen=True)
 class FrontEnd:
@@ -54,7 +56,7 @@ class FrontEnd:
     def __call__(self, waves: Tensor, frames: int | None = None) -> Tensor:
         """(..., samples) to levels of (..., bands, frames), in fp32 on the waves' device; at most `frames` of them."""
         with torch.autocast(waves.device.type, enabled=False):
-            bins, filters = self.stft(waves.float(), frames), mel_filters(self).to(waves.device)
+            bins, filters = self.stft(waves.float(), frames), send(mel_filters(self), waves.device)
             if self.spectrum == "power":
                 bins = bins[..., :frames].real.square() + bins[..., :frames].imag.square()
             else:

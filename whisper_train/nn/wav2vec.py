@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..audio.batch import real_frames
 from ..support.errors import UserError
+from ..support.transfers import on_host, send
 
 RATE, SHORTEST = 16_000, 400
 KINDS = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
@@ -39,11 +40,11 @@ def state_count(config: Any, samples: int) -> int:
 def convolved(model: Any, waves: Tensor, samples: Tensor, standardise: bool) -> tuple[Tensor, Tensor]:
     """The convolutions' output for (batch, samples), as (batch, states, channels), and each clip's count of states."""
     rows, trains = [], torch.is_grad_enabled() and next(model.feature_extractor.parameters()).requires_grad
-    for wave, length in zip(waves, samples.tolist(), strict=True):
+    for wave, length in zip(waves, on_host(samples).tolist(), strict=True):
         wave = functional.layer_norm(wave[:length], (length,), eps=1e-7) if standardise else wave[:length]
         with torch.set_grad_enabled(trains):
             rows.append(model.feature_extractor(functional.pad(wave, (0, max(0, SHORTEST - length)))[None])[0].T)
-    return pad_sequence(rows, batch_first=True), samples.new_tensor(list(map(len, rows)))
+    return pad_sequence(rows, batch_first=True), send(torch.tensor(list(map(len, rows))), samples.device)
 
 # %% ../../nbs/nn/wav2vec.ipynb #a89c5461
 def projected(model: Any, x: Tensor) -> Tensor:
@@ -52,14 +53,25 @@ def projected(model: Any, x: Tensor) -> Tensor:
     states: Tensor = result[0] if isinstance(result, tuple) else result
     return states
 
-# %% ../../nbs/nn/wav2vec.ipynb #a1a6e331
+# %% ../../nbs/nn/wav2vec.ipynb #a232eb06
 def layers(model: Any, x: Tensor, frames: Tensor) -> list[Tensor]:
     """The input of each of the transformer's layers, and then its output. `frames` counts each clip's states."""
     given: list[Tensor] = []
+    real, replaced = real_frames(frames, x.shape[1]), {}
+    # The encoder would wait for the device to learn whether its mask hides anything, so its layers are given theirs
+    # directly. WavLM's does not ask, and its layers take another form of mask.
+    own_mask = real if model.config.model_type == "wavlm" else None
+    if own_mask is None and on_host(frames).min() < x.shape[1]:
+        replaced["attention_mask"] = x.new_zeros(real.shape).masked_fill(~real, -torch.inf)[:, None, None]
+
+    def before(layer: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given.append(arguments[0])
+        return arguments, named | replaced
+
     with ExitStack() as hooks:
         for layer in model.encoder.layers:
-            hooks.enter_context(layer.register_forward_pre_hook(lambda _, arguments: given.append(arguments[0])))
-        last = model.encoder(x.clone(), attention_mask=real_frames(frames, x.shape[1]))[0]  # it zeroes padding in place
+            hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+        last = model.encoder(x.masked_fill(~real[:, :, None], 0), attention_mask=own_mask)[0]
     return [*given, last]
 
 # %% ../../nbs/nn/wav2vec.ipynb #7d08450c

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['has_hooks', 'softmax_backward_', 'onednn_linear', 'cpu_has_bf16', 'skip_next_step', 'stop_workers',
-           'leave_signals_alone', 'is_out_of_memory', 'is_lost_peer', 'TorchDispatchMode']
+           'leave_signals_alone', 'never_fit_codes', 'codebook_averages', 'is_out_of_memory', 'is_lost_peer',
+           'TorchDispatchMode']
 
 # %% ../../nbs/support/internals.ipynb #572bc2a3
 from typing import Any
@@ -50,6 +51,21 @@ def stop_workers(batches: Any) -> None:
 def leave_signals_alone(trainer: Any) -> None:
     """Keep a Lightning `Trainer` from handling SIGTERM: its handler starts a broadcast mid-step, which hangs ranks."""
     vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+
+# %% ../../nbs/support/internals.ipynb #e7e090dc
+def _nothing(*given: Any, **named: Any) -> None:
+    pass
+
+
+def never_fit_codes(quantizer: Any) -> None:
+    """Spare a `VectorQuantize` that has no `kmeans_init` the check for it."""
+    quantizer._codebook.init_embed_ = _nothing
+
+# %% ../../nbs/support/internals.ipynb #67b7f34a
+def codebook_averages(quantizer: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of a `VectorQuantize`'s codes, and of the moving averages of their uses and of their states' sums."""
+    codebook = quantizer._codebook
+    return codebook.embed[0], codebook.cluster_size[0], codebook.embed_avg[0]
 
 # %% ../../nbs/support/internals.ipynb #5a9dadf9
 def is_out_of_memory(error: BaseException) -> bool:

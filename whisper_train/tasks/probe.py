@@ -18,6 +18,7 @@ from ..families.common import Datasets
 from ..families.encoders import heads
 from ..families.encoders.probing import Labelling, Probe, describe_labels
 from ..families.encoders.upstreams import Upstream, describe_upstream
+from ..nn.blocks import called_unevenly
 from ..support import console
 from ..support.errors import UserError
 
@@ -109,4 +110,6 @@ def make_model(
     """A head on an upstream."""
     model = rebuild_model(layer, layer_norm, upstream_lr_scale, tunables, dataset.info, pretrained=not random_weights)
     model.cached = dataset.info.get("cached")
+    if model.cached:
+        called_unevenly(model.upstream)  # only by a rank whose cache lacks a clip
     return model

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['STUDENT_LAYERS', 'RUN', 'BLANKED', 'REPLACED', 'BAND_SHARE', 'NOISE_CHANCE', 'NOISE_VARIANCE', 'crop', 'collate',
-           'SelfSupervised', 'alter', 'Reconstructor', 'Apc', 'DistilHubert']
+           'SelfSupervised', 'Alteration', 'draw_alteration', 'alter', 'Reconstructor', 'Apc', 'DistilHubert']
 
 # %% ../../../nbs/families/encoders/objectives.ipynb #9826bbdc
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,8 +30,10 @@ from ..common import by_column, speech_in, wave_batch
 from ..recognition.front_ends import Wav2Vec
 from ...nn import wav2vec
 from ...nn.attention import HEAD_WIDTH
+from ...nn.recurrent import keep_out_of_fp16
 from ...nn.transformer import Block, sinusoids
 from ...support.errors import BadSample, UserError
+from ...support.transfers import derived, on_host, send
 
 # %% ../../../nbs/families/encoders/objectives.ipynb #b499a952
 STUDENT_LAYERS = 2
@@ -78,27 +80,49 @@ class SelfSupervised(nn.Module, ABC):
             raise UserError(f"--layer is {layer}, and there are {len(pieces[0])}.", "Layers count from 0.")
         return torch.cat([each[layer] for each in pieces]).float().cpu().numpy()
 
-# %% ../../../nbs/families/encoders/objectives.ipynb #9b70fd95
-def alter(features: Tensor, share: float, tera: bool, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """One clip's (frames, bands), altered, and which of its values are to be rebuilt."""
-    (frames, bands), run = features.shape, min(RUN, len(features))
+# %% ../../../nbs/families/encoders/objectives.ipynb #f82cb127
+class Alteration(NamedTuple):
+    """What is done to one clip. It does not depend on the features, so it is drawn on the host."""
+
+    sources: Tensor  # (frames,): the frame that takes each one's place, or -1 for a blank
+    frames: Tensor  # (frames,): true at those that are to be rebuilt
+    bands: Tensor  # (bands,): true at those that are blanked, and to be rebuilt
+    noise: Tensor | None  # (frames, bands)
+
+# %% ../../../nbs/families/encoders/objectives.ipynb #6a042f0c
+def draw_alteration(frames: int, bands: int, share: float, tera: bool, generator: torch.Generator) -> Alteration:
+    """An alteration of a `share` of a clip's `frames`."""
+    run = min(RUN, frames)
     kind, noisy, width, place = torch.rand(4, generator=generator).tolist()
 
     def runs() -> Tensor:
         starts = torch.randperm(frames - run + 1, generator=generator)[: max(1, round(share * frames / run))]
         return (starts[:, None] + torch.arange(run)).flatten()
 
-    altered, chosen, rows = features.clone(), torch.zeros(frames, bands, dtype=torch.bool), runs()
+    sources, rows, noise = torch.arange(frames), runs(), None
+    chosen, blanked = torch.zeros(frames, dtype=torch.bool), torch.zeros(bands, dtype=torch.bool)
     chosen[rows] = True
     if kind < BLANKED + REPLACED:
-        altered[rows] = 0 if kind < BLANKED else features[runs()]
+        sources[rows] = -1 if kind < BLANKED else runs()
     if tera:
         count = int(width * (BAND_SHARE * bands + 1))
-        band = slice(first := int(place * (bands - count + 1)), first + count)
-        altered[:, band], chosen[:, band] = 0, True
+        blanked[(first := int(place * (bands - count + 1))) : first + count] = True
         if noisy < NOISE_CHANCE:
-            altered += NOISE_VARIANCE**0.5 * torch.randn(frames, bands, generator=generator)
-    return altered, chosen
+            noise = NOISE_VARIANCE**0.5 * torch.randn(frames, bands, generator=generator)
+    return Alteration(sources, chosen, blanked, noise)
+
+# %% ../../../nbs/families/encoders/objectives.ipynb #bba6743f
+def alter(features: Tensor, alterations: Sequence[Alteration]) -> tuple[Tensor, Tensor]:
+    """(batch, frames, bands) `features`, altered and with blank padding, and which values are to be rebuilt."""
+    device, counts = features.device, torch.tensor([len(each.frames) for each in alterations])
+    sources = send(pad_sequence([each.sources for each in alterations], True, -1), device)[:, :, None]
+    frames = send(pad_sequence([each.frames for each in alterations], True), device)[:, :, None]
+    bands = send(torch.stack([each.bands for each in alterations]), device)[:, None]
+    altered = features.take_along_dim(sources.clamp(min=0), 1).masked_fill((sources < 0) | bands, 0)
+    for number, each in enumerate(alterations):
+        if each.noise is not None:
+            altered[number, : len(each.noise)] += send(each.noise, device)
+    return altered, (frames | bands) & real_frames(send(counts, device), sources.shape[1])[:, :, None]
 
 # %% ../../../nbs/families/encoders/objectives.ipynb #eada95fa
 class Reconstructor(SelfSupervised):
@@ -115,23 +139,25 @@ class Reconstructor(SelfSupervised):
 
     def _layers(self, features: Tensor, frames: Tensor) -> list[Tensor]:
         x = self.input(features.to(self.norm.weight.dtype))
-        states = [self.norm(x + sinusoids(*x.shape[1:]).to(x))]
+        with x.device:
+            positions = sinusoids(*x.shape[1:])
+        states = [self.norm(x + positions.to(x))]
         for layer in self.layers:
             states.append(layer(states[-1], None, real_frames(frames, x.shape[1])[:, None, None]))
         return states
 
     def batch_features(self, waves: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
-        frames = fbank.frame_count(samples)
+        frames = derived(fbank.frame_count, samples)
         return torch.stack(self._layers(fbank.normalised(waves, self.info["bands"]), frames), dim=1), frames
 
     def _rebuilt(self, waves: Tensor, samples: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The true, the altered and the rebuilt features, and which values are in the loss."""
-        features, frames = fbank.normalised(waves, self.info["bands"]), fbank.frame_count(samples)
-        pairs = [
-            alter(row[:count], self.share, self.tera, torch.Generator().manual_seed(seed))
-            for row, count, seed in zip(features.cpu(), frames.tolist(), seeds.tolist(), strict=True)
+        features, frames = fbank.normalised(waves, self.info["bands"]), derived(fbank.frame_count, samples)
+        drawn = [
+            draw_alteration(count, fbank.BANDS, self.share, self.tera, torch.Generator().manual_seed(seed))
+            for count, seed in zip(on_host(frames).tolist(), on_host(seeds).tolist(), strict=True)
         ]
-        altered, chosen = (pad_sequence(list(part), True).to(waves.device) for part in zip(*pairs, strict=True))
+        altered, chosen = alter(features, drawn)
         return features, altered, self.head(self._layers(altered, frames)[-1]), chosen
 
     def forward(self, waves: Tensor, samples: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,6 +181,7 @@ class Apc(SelfSupervised):
         inputs = [fbank.BANDS] + [width] * (layers - 1)
         self.layers = nn.ModuleList(nn.GRU(each, width, batch_first=True) for each in inputs)
         self.head = nn.Linear(width, fbank.BANDS)
+        keep_out_of_fp16(self)
 
     def _layers(self, features: Tensor) -> list[Tensor]:
         states = [self.layers[0](features.to(self.head.weight.dtype))[0]]
@@ -163,7 +190,8 @@ class Apc(SelfSupervised):
         return states
 
     def batch_features(self, waves: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.stack(self._layers(fbank.normalised(waves, self.info["bands"])), dim=1), fbank.frame_count(samples)
+        layers = self._layers(fbank.normalised(waves, self.info["bands"]))
+        return torch.stack(layers, dim=1), derived(fbank.frame_count, samples)
 
     def forward(self, waves: Tensor, samples: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
         """The prediction that is made at each frame, and the loss."""

@@ -22,11 +22,13 @@ from ...contract.protocols import DropsTeacher, GivesBatchFeatures, GivesFeature
 from ...contract.task import import_file
 from ..recognition.front_ends import Wav2Vec, describe_wav2vec
 from ...nn import wav2vec, whisper
+from ...nn.blocks import called_unevenly
 from ...nn.pretrained import build_model, describe_model, hash_weights, load_pretrained
 from ...runs.models import is_stored, read_stored, rebuild, unloaded
 from ...support import remote
 from ...support.errors import UserError
 from ...support.files import digest
+from ...support.transfers import derived, on_host, send
 
 VERSION = 1  # of how features are computed; a change makes every cache stale
 
@@ -63,6 +65,8 @@ def _network(described: Mapping[str, Any], pretrained: bool) -> Any:
             network.drop_teacher()
     else:
         network = getattr(import_file(Path(name), "upstream"), "make_upstream", dict)()
+    if isinstance(network, nn.Module) and not offers(network, GivesBatchFeatures):
+        called_unevenly(network)  # once for each clip
     if not isinstance(network, nn.Module) or not offers(network, GivesFeatures):
         remedy = "Name a run of pretrain, or a file with make_upstream; see docs/encoders.md."
         raise UserError(f"{name} gives no module with features(audio).", remedy)
@@ -95,26 +99,28 @@ class Upstream(nn.Module):
 
     def _whisper(self, waves: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
         """Whisper's layers for each clip at its own length, and not padded to 30 s."""
-        bands, states, mels = self.network.config.num_mel_bins, (samples - 1) // whisper.STATE_SAMPLES + 1, []
-        for wave, length, count in zip(waves, samples.tolist(), states.tolist(), strict=True):
+        bands, mels = self.network.config.num_mel_bins, []
+        states = derived(lambda own: (own - 1) // whisper.STATE_SAMPLES + 1, samples)
+        for wave, length, count in zip(waves, on_host(samples).tolist(), on_host(states).tolist(), strict=True):
             wave = functional.pad(wave[:length], (0, count * whisper.STATE_SAMPLES - length))
             mels.append(whisper.log_mel(wave[None], bands)[0].T)
         layers = whisper.layers(self.network, pad_sequence(mels, batch_first=True).mT, 2 * states)
         return torch.stack(list(layers), dim=1), states
 
     def _clip_by_clip(self, waves: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
-        clips = (wave[:length].float().cpu().numpy() for wave, length in zip(waves, samples.tolist(), strict=True))
+        pairs = zip(on_host(waves), on_host(samples).tolist(), strict=True)
+        clips = (wave[:length].float().numpy() for wave, length in pairs)
         rows = [self.network.features(Audio(wave, fbank.RATE)) for wave in clips]
         if not all(isinstance(row, Tensor) and row.ndim == 3 and row.numel() for row in rows):
             problem = f"the features of {self.described['name']} have another form."
             raise UserError(problem, "Give a tensor of (layers, frames, width).")
         batch = pad_sequence([row.transpose(0, 1) for row in rows], batch_first=True).transpose(1, 2)
-        return batch.to(waves.device), samples.new_tensor([row.shape[1] for row in rows])
+        return batch.to(waves.device), send(torch.tensor([row.shape[1] for row in rows]), samples.device)
 
     def forward(self, waves: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, samples) at 16 kHz to (batch, layers, frames, width), and each clip's frames."""
         if self.kind == "fbank":  # scaled to near a mean of 0 and a spread of 1
-            return (fbank.fbank(waves)[:, None] + 8) / 4, fbank.frame_count(samples)
+            return (fbank.fbank(waves)[:, None] + 8) / 4, derived(fbank.frame_count, samples)
         if self.kind == "whisper":
             return self._whisper(waves, samples)
         if self.front_end:

@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from ...audio.batch import padded
 from ...support.errors import UserError
+from ...support.transfers import on_host
 
 BLANK, UNFIT = 0, -1
 FrameScores = NDArray[np.floating]  # log-probabilities of (frames, units)
@@ -95,6 +96,7 @@ def unit_count(targets: Tensor) -> Tensor:
 # %% ../../../nbs/families/recognition/ctc.ipynb #8d0dca4c
 def loss(scores: Tensor, frames: Tensor, targets: Tensor) -> Tensor:
     """The mean loss for each unit, given log-probabilities of (batch, frames, units) and each clip's `frames`."""
-    lengths = (targets > BLANK).sum(dim=1)
-    losses = functional.ctc_loss(scores.transpose(0, 1), targets.clamp(min=BLANK), frames, lengths, reduction="none")
-    return (losses * (targets[:, 0] != UNFIT)).sum() / unit_count(targets).clamp(min=1)
+    units = on_host(targets).clamp(min=BLANK)  # torch reads these and the lengths on the host
+    given = (scores.cpu() if scores.is_mps else scores).transpose(0, 1)  # MPS has no kernel
+    losses = functional.ctc_loss(given, units, on_host(frames), (units > BLANK).sum(dim=1), reduction="none")
+    return (losses.to(scores.device) * (targets[:, 0] != UNFIT)).sum() / unit_count(targets).clamp(min=1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...audio.batch import Count, real_frames
 from ...nn.attention import HEAD_WIDTH, Rotation
+from ...nn.recurrent import keep_out_of_fp16
 from ...nn.transformer import Attention
 
 SIZES = {  # width and layers
@@ -48,6 +49,7 @@ class GruBlock(nn.Module):
         super().__init__()
         self.forwards, self.backwards = (nn.GRU(width, width, batch_first=True) for _ in range(2))
         self.norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)
+        keep_out_of_fp16(self)
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         """`x` is (batch, states, width)."""

@@ -17,6 +17,7 @@ from ...contract.task import Info
 from ...data.datasets.sources import Sources
 from ...data.loading.loaders import survey
 from ...nn import wav2vec
+from ...nn.blocks import called_unevenly
 from ...nn.pretrained import build_model, describe_model, load_pretrained, part_of
 
 # %% ../../../nbs/families/recognition/front_ends.ipynb #d8a078ab
@@ -46,7 +47,9 @@ class Wav2Vec:
 
     def build(self, pretrained: bool) -> Any:
         """The network, frozen. Its weights are random unless `pretrained`."""
-        return build_model("AutoModel", self.described, pretrained)
+        network = build_model("AutoModel", self.described, pretrained)
+        called_unevenly(network.feature_extractor)  # once for each clip
+        return network
 
     def features(self, network: nn.Module, waves: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, frames, width) inputs of the `network`'s transformer, and each clip's frames."""

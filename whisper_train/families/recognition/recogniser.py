@@ -32,6 +32,7 @@ from ...nn import wav2vec
 from ...scoring.error_rates import Normalizer, error_counts, normalise, scored_text
 from ...support import console
 from ...support.errors import UserError
+from ...support.transfers import derived
 
 # %% ../../../nbs/families/recognition/recogniser.ipynb #499b2a86
 ALIGNED_CELLS = 1 << 30  # frames times units, a byte each: about twenty minutes of speech
@@ -66,7 +67,8 @@ class Recogniser(nn.Module, ABC):
             x, frames = self.front_end.features(self.encoder, waves, samples)
             return wav2vec.layers(self.encoder, self._masked(x, frames), frames)[-1], frames
         x, frames = fbank.normalised(waves, self.info["bands"]).to(self.head.weight.dtype), fbank.frame_count(samples)
-        return self.encoder(self._masked(x, frames), frames), subsampled(frames, self.encoder.factor)
+        counts = derived(lambda own: subsampled(fbank.frame_count(own), self.encoder.factor), samples)
+        return self.encoder(self._masked(x, frames), frames), counts
 
     def import_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """New units come after those that were learnt, and keep their initial rows."""

@@ -83,7 +83,8 @@ class PhonemesToMel(nn.Module):
 
     def velocity(self, x: Tensor, times: Tensor, condition: Tensor, real: Tensor) -> Tensor:
         """The flow's velocity for noisy frames `x` at (batch,) `times`, in the shape of `x`."""
-        angles = times[:, None] * torch.logspace(0, 2, TIME_FEATURES // 2, device=x.device)
+        speeds = torch.logspace(0, 2, TIME_FEATURES // 2, device="cpu" if x.is_mps else x.device)  # MPS has no kernel
+        angles = times[:, None] * speeds.to(x.device)
         condition = condition + self.time(torch.cat([angles.sin(), angles.cos()], dim=1).to(x.dtype))[:, None]
         hidden = self.flow_in(x)
         for layer in self.flow:

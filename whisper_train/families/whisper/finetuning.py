@@ -26,6 +26,7 @@ from .decoding import BAN_LISTS, without_bans
 from .prompts import Prompts, build_whisper
 from .transcriber import CLIPS_AT_ONCE, Spoken, Transcriber, greedy_transcripts
 from ...nn import whisper
+from ...nn.blocks import is_sharded
 from ...nn.pretrained import part_of
 from ...optim.groups import spare_from_decay
 from ...scoring.error_rates import Normalizer, scored_text
@@ -68,6 +69,11 @@ class FineTuned(nn.Module):
         model.generation_config = without_bans(self.prompts.generation, labels.get("unbanned"), self.prompts.end)
         model.generation_config.forced_decoder_ids = None  # an older kind of prefix, which would override the language
 
+    def setup(self, device: torch.device) -> None:
+        """A sharded decoder drops no layers: the ranks would drop different ones, and wait for each other's."""
+        if is_sharded(self):
+            self.whisper.model.decoder.layerdrop = 0
+
     def _states(self, waves: Tensor) -> Tensor:
         features = whisper.log_mel(waves, self.whisper.config.num_mel_bins)
         if self.training and any(self.masks):
@@ -77,7 +83,7 @@ class FineTuned(nn.Module):
 
     def forward(self, waves: Tensor, inputs: Tensor, targets: Tensor, said: Spoken) -> tuple[Tensor, Tensor]:
         """The logits of the predicted tokens, as (tokens, vocabulary), and the loss."""
-        states, real = self._states(waves), targets != windows.IGNORED
+        states, real = self._states(waves), windows.predicted_places(targets)
         self._heard = None if self.training else (waves, states)
         logits = whisper.logits_at(self.whisper, states, inputs, real)
         return logits, functional.cross_entropy(logits.float(), targets[real])

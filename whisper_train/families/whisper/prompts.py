@@ -35,7 +35,9 @@ def describe_whisper(size: str) -> dict[str, Any]:
 # %% ../../../nbs/families/whisper/prompts.ipynb #79a01e36
 def build_whisper(described: Mapping[str, Any], pretrained: bool) -> Any:
     """A described Whisper, frozen. Its weights are random unless `pretrained`."""
-    return build_model("WhisperForConditionalGeneration", described, pretrained)
+    model = build_model("WhisperForConditionalGeneration", described, pretrained)
+    model.set_attn_implementation("sdpa")  # a config may name another, which `whisper.decode` would not make causal
+    return model
 
 # %% ../../../nbs/families/whisper/prompts.ipynb #3c0abfa4
 class Prompts:

@@ -24,10 +24,13 @@ from ..whisper.prompts import Prompts
 from ..whisper.transcriber import Spoken, greedy_transcripts
 from ...nn import whisper
 from ...nn.attention import HEAD_WIDTH, Rotation
+from ...nn.codebook import revive
 from ...nn.pretrained import hash_weights
 from ...nn.transformer import Block
 from ...scoring.error_rates import Normalizer, error_counts, scored_text
+from ...support import internals
 from ...support.errors import require
+from ...support.transfers import places_of
 
 DEAD_CODE_RATIO = 0.1  # a code that is used less than this part of the mean moves to a state of the batch
 
@@ -43,22 +46,39 @@ class Bottleneck(nn.Module):
         self.project_in, self.project_out = nn.Linear(width, code_width), nn.Linear(code_width, width)
         self.padding, self.positions = nn.Embedding(1, width), nn.Embedding(2 * RATE * seconds, width)
         self.block = Block(width // HEAD_WIDTH, 4, query_mult, causal=False)
-        self.quantizer = self.new_quantizer(shared=False)
+        self.shared, self.on_cpu = False, True
+        self.quantizer = self._new_quantizer()
 
-    def new_quantizer(self, shared: bool) -> Any:
-        """A vector quantiser. If it is `shared`, its codes follow the states of all ranks."""
-        quantizer = require("vector_quantize_pytorch", "asr", "vq_stoks").VectorQuantize
-        options = {"decay": self.decay, "use_cosine_sim": True, "dead_code_threshold_ratio": DEAD_CODE_RATIO}
-        return quantizer(self.code_width, self.codes, sync_codebook=shared, **options)
+    def _new_quantizer(self) -> Any:
+        make = require("vector_quantize_pytorch", "asr", "vq_stoks").VectorQuantize
+        ratio = DEAD_CODE_RATIO if self.on_cpu else 0  # elsewhere `revive` does it, which does not wait for the device
+        options = {"decay": self.decay, "use_cosine_sim": True, "dead_code_threshold_ratio": ratio}
+        quantizer = make(self.code_width, self.codes, sync_codebook=self.shared, **options)
+        internals.never_fit_codes(quantizer)
+        return quantizer
+
+    def place(self, device: torch.device, shared: bool) -> None:
+        """Make the quantiser for training on `device`. If it is `shared`, its codes follow the states of all ranks."""
+        self.shared, self.on_cpu = shared, device.type == "cpu"
+        quantizer = self._new_quantizer().to(device).train(self.quantizer.training)
+        quantizer.load_state_dict(self.quantizer.state_dict())
+        self.quantizer = quantizer
 
     def forward(self, states: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The new states, the (batch, tokens) codes, and the commitment loss over the tokens that are `real`."""
-        x = states.unflatten(1, (-1, 2)).mean(dim=2)[real]
+        """The new states, the (batch, tokens) codes, and the commitment loss over the tokens that are `real`.
+
+        That mask of (batch, tokens) is on the host.
+        """
+        places = places_of(real, states.device)
+        x = states.unflatten(1, (-1, 2)).mean(dim=2)[places]
         with torch.autocast(x.device.type, enabled=False):
             x = x.to(self.project_in.weight.dtype)
-            vectors, codes, commitment = self.quantizer(self.project_in(x + self.mlp(self.mlp_ln(x)))[None])
+            given = self.project_in(x + self.mlp(self.mlp_ln(x)))
+            vectors, codes, commitment = self.quantizer(given[None])
+            if self.quantizer.training and not self.on_cpu:
+                revive(*internals.codebook_averages(self.quantizer), given, DEAD_CODE_RATIO, self.shared)
         vectors = self.project_out(vectors[0].to(x.dtype) * self.code_width**0.5)
-        x = self.padding.weight.expand(*real.shape, -1).masked_scatter(real[:, :, None], vectors.to(x.dtype))
+        x = self.padding.weight.expand(*real.shape, -1).index_put(places, vectors.to(x.dtype))
         x = x.repeat_interleave(2, dim=1) + self.positions.weight
         return self.ln_post(self.block(x, Rotation.at(torch.arange(x.shape[1], device=x.device)))), codes[0], commitment
 
@@ -78,11 +98,10 @@ class VqStoks(nn.Module):
         self._unquantised: dict[tuple[str, str], str] = {}  # Whisper is frozen, so it hears each clip once
 
     def setup(self, device: torch.device) -> None:
-        """Share the codebook between the ranks, which do not exist yet when the model is made."""
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            shared = self.bottleneck.new_quantizer(shared=True).to(device)
-            shared.load_state_dict(self.bottleneck.quantizer.state_dict())
-            self.bottleneck.quantizer = shared
+        """Suit the codebook to the device and the ranks, which are not known yet when the model is made."""
+        shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if shared or device.type != "cpu":
+            self.bottleneck.place(device, shared)
 
     @torch.no_grad()
     def _states(self, waves: Tensor) -> Tensor:
@@ -90,13 +109,13 @@ class VqStoks(nn.Module):
 
     def quantised(self, states: Tensor, said: Spoken) -> tuple[Tensor, Tensor, Tensor]:
         """What the bottleneck makes of the encoder's `states`, given the lengths of the clips in `said`."""
-        counts = torch.tensor([token_count(samples) for *_, samples in said], device=states.device)
+        counts = torch.tensor([token_count(samples) for *_, samples in said])
         result: tuple[Tensor, Tensor, Tensor] = self.bottleneck(states, real_frames(counts, states.shape[1] // 2))
         return result
 
     def forward(self, waves: Tensor, inputs: Tensor, targets: Tensor, said: Spoken) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits of the text's tokens, as (tokens, vocabulary), and the three losses."""
-        states, real = self._states(waves), targets != windows.IGNORED
+        states, real = self._states(waves), windows.predicted_places(targets)
         rebuilt, codes, commitment = self.quantised(states, said)
         with torch.no_grad():
             teacher = whisper.logits_at(self.whisper, states, inputs, real).float().log_softmax(dim=1)
