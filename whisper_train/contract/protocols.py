@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['Batch', 'Row', 'Offer', 'MEMBERS', 'LOSS', 'Phase', 'HasPhases', 'HasTrainingOnlyParts', 'SplitsCpuBatches', 'SetsUp',
-           'FollowsSteps', 'CountsLoss', 'CountsFlops', 'RoundsLengths', 'ImportsWeights', 'KeepsMetrics', 'Previews',
-           'Scores', 'Summarises', 'NormalisesText', 'Adjusts', 'Infers', 'Exports', 'NamesExportFormats',
-           'Transcribes', 'Aligns', 'Quantises', 'GivesFeatures', 'GivesBatchFeatures', 'DropsTeacher', 'offers',
-           'near_misses', 'loss_terms', 'loss_counts']
+           'FollowsSteps', 'CountsLoss', 'CountsFlops', 'RoundsLengths', 'ImportsWeights', 'Side', 'Packs',
+           'KeepsMetrics', 'Previews', 'Scores', 'Summarises', 'NormalisesText', 'Adjusts', 'Infers', 'Exports',
+           'NamesExportFormats', 'Transcribes', 'Aligns', 'Quantises', 'GivesFeatures', 'GivesBatchFeatures',
+           'DropsTeacher', 'offers', 'near_misses', 'loss_terms', 'loss_counts']
 
 # %% ../../nbs/contract/protocols.ipynb #92eee758
 import difflib
@@ -70,6 +70,20 @@ class RoundsLengths(Protocol):
 
 class ImportsWeights(Protocol):
     def import_weights(self, weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]: ...
+
+# %% ../../nbs/contract/protocols.ipynb #8fc19d0c
+@dataclass(frozen=True)
+class Side:
+    """An argument of `forward` that holds a sequence of tokens for each clip, along its last axis."""
+
+    argument: int  # its place among the arguments
+    padding: int  # the token after a clip's end
+    added: int = 0  # the positions that the model adds to each clip, such as a start mark
+    fixed: int = 0  # if not 0, the positions of every clip, whatever its length
+
+# %% ../../nbs/contract/protocols.ipynb #970b22c4
+class Packs(Protocol):
+    packed_sides: Sequence[Side]  # `forward` also takes its clips end to end, with `packing`: each side's `Segments`
 
 # %% ../../nbs/contract/protocols.ipynb #687f50ce
 class KeepsMetrics(Protocol):

@@ -33,6 +33,7 @@ from ...codecs.extractor import Extractor, Record
 from ...codecs.quantizer import Quantizer
 from ...codecs.semantic import SemanticTokens
 from ...codecs.speaker import FittedSpeakers, XVectors
+from ...contract.protocols import Side
 from ...contract.task import Info
 from ...data.datasets.shards import Shards
 from ...data.datasets.sources import Sources
@@ -40,8 +41,14 @@ from ...data.loading.loaders import survey
 from ...data.shards.members import Sample
 from ..common import Datasets, Loss, by_column, speech_in, train_and_validation
 from . import delay, files
-from .semantic_to_acoustic import FRAMES_PER_TOKEN, S2AShape, SemanticToAcoustic
+from whisper_train.families.whisperspeech.semantic_to_acoustic import (
+    FRAMES_PER_TOKEN,
+    PADDED_TOKENS,
+    S2AShape,
+    SemanticToAcoustic,
+)
 from .tokens import check_tokens, with_quantizer
+from ...nn.attention import Segments
 from ...nn.sampling import Sampling
 from ...support import console
 from ...support.errors import BadSample, UserError, suggest
@@ -112,19 +119,23 @@ class S2A(SemanticToAcoustic):
         super().__init__(shape)
         self.tunables, self.info = tunables, info
         self.cpu_pass_seconds = 64 if shape.stack.heads <= 6 else 32  # or a narrow model's operations are too short
+        semantic = Side(0, shape.semantic_codes, 1, PADDED_TOKENS * shape.padded_encoder)
+        self.packed_sides = semantic, Side(1, delay.PAD, shape.quantizers - 1)
         self._makers: dict[str, Any] = {}  # loaded when first needed, and no part of the model
         self._scores: Tensor | None = None  # (2, quantizers): the tokens predicted correctly, and all that count
         self._audible = "atoks" in info.get("columns", {})
 
-    def forward(self, stoks: Tensor, atoks: Tensor, speakers: Tensor) -> tuple[Tensor | None, Loss]:
+    def forward(
+        self, stoks: Tensor, atoks: Tensor, speakers: Tensor, packing: Sequence[Segments] | None = None
+    ) -> tuple[Tensor | None, Loss]:
         """Delayed logits of (batch, quantizers, positions, 1026), or `None` in training on a CPU, and the loss."""
-        memory, encoded = self.encode(*(self._corrupted(stoks, speakers) if self.training else (stoks, speakers)))
-        sequence = delay.delayed(atoks[:, : self.shape.quantizers])
-        given = sequence[:, :, :-1]
+        of_stoks, of_atoks = packing or (None, None)
+        heard = self._corrupted(stoks, speakers) if self.training else (stoks, speakers)
+        memory, encoded = self.encode(*heard, of_stoks)
+        given, targets = delay.inputs_and_targets(atoks[:, : self.shape.quantizers], of_atoks)
         if self.training and (chance := self.tunables["frame_dropout"]):
             given = given.masked_fill(torch.rand(given[:, :1].shape, device=given.device) < chance, delay.PAD)
-        targets = sequence[:, :, 1:].transpose(0, 1).clamp(max=delay.PAD).flatten(1)
-        logits, sums = self.decode(given, memory, targets)
+        logits, sums = self.decode(given, memory, targets, of_atoks)
         real = (targets != delay.PAD).sum(dim=1)
         means = sums / real
         if logits is not None and not self.training:

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from . import delay
-from ...nn.attention import Context, Rotation
+from ...nn import graphs
+from ...nn.attention import Context, Rotation, Segments
 from ...nn.mup import BASE_WIDTH
 from ...nn.sampling import sample
-from ...nn.transformer import Decoder, Stack
+from ...nn.transformer import Decoder, Stack, at_each_position, positions_of
 
 FRAMES_PER_TOKEN = 3
 PADDED_TOKENS = 750
@@ -67,41 +68,52 @@ class SemanticToAcoustic(nn.Module):
         self.decoder = Decoder(stack.decoder_layers, stack.heads, stack.ffn_mult, shape.query_mult)
         self.head = delay.CodeHead(shape.quantizers, width)
 
-    def encode(self, stoks: Tensor, speakers: Tensor) -> tuple[Context, Tensor]:
+    def encode(self, stoks: Tensor, speakers: Tensor, segments: Segments | None = None) -> tuple[Context, Tensor]:
         """What the decoder attends to, and the encoder's states before the speaker is added."""
         pad, visible = self.shape.semantic_codes, None
-        if self.shape.padded_encoder:
+        if segments is not None:  # the padding after each clip becomes the next one's start mark
+            stoks = functional.pad(stoks[:, :-1], (1, 0), value=pad)
+        elif self.shape.padded_encoder:
             stoks = functional.pad(stoks, (1, PADDED_TOKENS - 1 - stoks.shape[1]), value=pad)
         else:
             visible = functional.pad(stoks != pad, (1, 0), value=True)[:, None, None]
             stoks = functional.pad(stoks, (1, 0), value=pad)
-        positions = torch.arange(stoks.shape[1], device=stoks.device)
+        positions = positions_of(stoks, segments)
         x, rotation = self.emb_to_hidden(self.semantic_embedding(stoks)), Rotation.at(positions)
         for layer in self.encoder:
-            x = layer(x, rotation, visible)
+            x = layer(x, rotation, visible, segments=segments)
         x = self.ln_post(x)
         voice = self.spk_to_hidden(functional.normalize(speakers, dim=-1).to(self.ln_post.weight.dtype))
         if self.shape.aligned and isinstance(self.spk_to_hidden, nn.Identity):
             voice = voice * x.shape[2] ** 0.5  # a unit vector would be lost beside the states
-        return Context(x + voice[:, None], Rotation.at(FRAMES_PER_TOKEN * positions), visible), x
+        voiced = x + at_each_position(voice, segments)
+        return Context(voiced, Rotation.at(FRAMES_PER_TOKEN * positions), visible, segments), x
 
-    def _inputs(self, sequence: Tensor, tables: Tensor, memory: Context, first: int = 0) -> Tensor:
-        """(batch, positions, width) for a delayed `sequence` that starts at the position `first`."""
+    def _inputs(
+        self, sequence: Tensor, tables: Tensor, memory: Context, positions: Tensor, segments: Segments | None = None
+    ) -> Tensor:
+        """(batch, positions, width) for a delayed `sequence`, which lies at these `positions` of its clips."""
         x = delay.embed(sequence, tables)
         if not self.shape.aligned:
             return x
-        tokens = 1 + torch.arange(first, first + x.shape[1], device=x.device) // FRAMES_PER_TOKEN
-        last = memory.states.shape[1] - 1 if memory.visible is None else memory.visible.sum(dim=3)[:, 0] - 1
-        places = tokens.expand(len(x), -1).clamp(max=last)
+        tokens = (1 + positions // FRAMES_PER_TOKEN).expand(len(x), -1)
+        if segments is not None and memory.segments is not None:
+            starts, ends = (memory.segments.edges[segments.owners + each] for each in (0, 1))
+            places = (starts + tokens).minimum(ends - 1)
+        else:
+            last = memory.states.shape[1] - 1 if memory.visible is None else memory.visible.sum(dim=3)[:, 0] - 1
+            places = tokens.clamp(max=last)
         return x + memory.states.gather(1, places[:, :, None].expand_as(x))
 
-    def decode(self, sequence: Tensor, memory: Context, targets: Tensor) -> tuple[Tensor | None, Tensor]:
+    def decode(
+        self, sequence: Tensor, memory: Context, targets: Tensor, segments: Segments | None = None
+    ) -> tuple[Tensor | None, Tensor]:
         """Logits of (batch, quantizers, positions, 1026) for what follows each position of a delayed `sequence`.
 
         With them come each quantiser's losses for (quantizers, batch * positions) `targets`, summed.
         """
-        tables = self.embds()
-        states = self.decoder(self._inputs(sequence, tables, memory), memory)
+        tables, positions = self.embds(), positions_of(sequence[:, 0], segments)
+        states = self.decoder(self._inputs(sequence, tables, memory, positions, segments), memory, segments=segments)
         return self.head.losses(states, tables, self.logit_scale, targets)
 
     @torch.no_grad()
@@ -122,14 +134,18 @@ class SemanticToAcoustic(nn.Module):
         frames, clips, copies = frames or FRAMES_PER_TOKEN * stoks.shape[1], len(stoks), 2 if guidance else 1
         voices = torch.cat([speakers, torch.zeros_like(speakers)][:copies])
         memory, tables = self.encode(stoks.repeat(copies, 1), voices)[0], self.embds()
-        sequence = delay.delayed(stoks.new_zeros(clips, self.shape.quantizers, frames))
-        caches = self.decoder.new_caches(sequence.shape[2], memory)
-        for position in range(1, sequence.shape[2]):
-            last = sequence[:, :, position - 1 : position].repeat(copies, 1, 1)
-            x = self._inputs(last, tables, memory, position - 1)
+        sequence = delay.delayed(stoks.new_zeros(clips, self.shape.quantizers, frames, dtype=torch.int64))
+        cursor = stoks.new_zeros(1, dtype=torch.int64)
+        caches = self.decoder.new_caches(sequence.shape[2], memory, cursor)
+
+        def draw_frame() -> None:
+            x = self._inputs(sequence.index_select(2, cursor).repeat(copies, 1, 1), tables, memory, cursor)
             logits = self.head(self.decoder(x, memory, caches), tables, self.logit_scale)[:, :, 0, : delay.CODES]
             if guidance:
                 logits = logits[:, :clips] + guidance * (logits[:, :clips] - logits[:, clips:])
-            drawn, marks = sample(logits, temperature, top_k, generator).T, sequence[:, :, position]
-            sequence[:, :, position] = torch.where(marks < delay.CODES, drawn, marks)  # START and PAD stay
+            drawn, marks = sample(logits, temperature, top_k, generator).T, sequence.index_select(2, cursor.add_(1))
+            sequence.index_copy_(2, cursor, drawn[:, :, None].where(marks < delay.CODES, marks))  # START and PAD stay
+
+        for _ in graphs.repeated(draw_frame, sequence.shape[2] - 1, stoks.device, generator):
+            pass
         return delay.undelayed(sequence)

@@ -8,7 +8,7 @@ __all__ = ['COLUMNS', 'MAX_SECONDS', 'SURVEY_SAMPLES', 'IGNORED', 'check_clip', 
 # %% ../../../nbs/families/whisperspeech/t2s.ipynb #acfc4f82
 import statistics
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from ...audio.batch import padded, padded_to_multiple
 from ...codecs.semantic import RATE
+from ...contract.protocols import Side
 from ...contract.task import Info
 from ...data.datasets.shards import Shards
 from ...data.datasets.sources import Sources
@@ -30,6 +31,7 @@ from . import files
 from . import text_to_semantic as network
 from .text_to_semantic import TEXT_POSITIONS, TOKEN_POSITIONS, T2SShape
 from .tokens import check_tokens
+from ...nn.attention import Segments
 from ...nn.backends.dispatch import linear
 from ...support.errors import BadSample
 from ...text import languages
@@ -88,13 +90,20 @@ class T2S(network.TextToSemantic):
     def __init__(self, shape: T2SShape, tunables: Mapping[str, float], info: Info) -> None:
         super().__init__(shape)
         self.tunables, self.info = tunables, info
+        self.packed_sides = Side(0, 0, 1, TEXT_POSITIONS * shape.padded_encoder), Side(3, IGNORED, 1)
         self._scores: list[Tensor] = []
 
-    def forward(self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor) -> tuple[Tensor, Loss]:
+    def forward(
+        self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor, packing: Sequence[Segments] | None = None
+    ) -> tuple[Tensor, Loss]:
         """Logits of (batch, tokens + 1, codes + 2), and the loss."""
-        memory, real = self.encode(text, languages), stoks != IGNORED
-        logits = self.decode(torch.where(real, stoks, self.stop), cps, memory)
-        targets = functional.pad(stoks, (0, 1), value=IGNORED).scatter(1, real.sum(dim=1, keepdim=True), self.stop)
+        of_text, of_stoks = packing or (None, None)
+        memory, real = self.encode(text, languages, of_text), stoks != IGNORED
+        logits = self.decode(torch.where(real, stoks, self.stop), cps, memory, of_stoks)
+        if packing is None:
+            targets = functional.pad(stoks, (0, 1), value=IGNORED).scatter(1, real.sum(dim=1, keepdim=True), self.stop)
+        else:
+            targets = stoks.masked_fill(functional.pad(real[:, :-1], (1, 0)) & ~real, self.stop)
         loss = functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
         if not self.training:
             self._scores.append(torch.stack([(logits.argmax(dim=-1) == targets).sum(), (targets != IGNORED).sum()]))

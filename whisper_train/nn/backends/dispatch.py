@@ -6,7 +6,8 @@
 __all__ = ['MAX_BLOCKED_WEIGHTS', 'is_cpu_training', 'linear', 'Linear', 'attend', 'residual_for', 'losses_without_logits']
 
 # %% ../../../nbs/nn/backends/dispatch.ipynb #0146d720
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..attention import Cache, Context, Projections, Rotation
+from ..attention import Cache, Context, Projections, Rotation, Segments
 from . import cpu, fused, gpu, kernels
 from ...support.internals import has_hooks
 
@@ -38,23 +39,45 @@ class Linear(nn.Linear):
     def forward(self, values: Tensor) -> Tensor:
         return linear(values, self.weight, self.bias)
 
+# %% ../../../nbs/nn/backends/dispatch.ipynb #422e62cb
+def _attend_packed(parts: Sequence[Tensor], own: Segments, theirs: Segments, causal: bool, scale: float) -> Tensor:
+    """Without flash attention, the clips are taken one at a time."""
+    if gpu.has_flash(parts[0].device, parts[0].dtype):
+        return gpu.attend_packed(parts, own, theirs, causal, scale)
+    clips = (
+        each.split(side.edges.diff().tolist(), dim=2) for each, side in zip(parts, (own, theirs, theirs), strict=True)
+    )
+    attention = partial(functional.scaled_dot_product_attention, is_causal=causal, scale=scale)
+    return torch.cat([attention(*clip) for clip in zip(*clips, strict=True) if clip[0].numel()], dim=2)
+
 # %% ../../../nbs/nn/backends/dispatch.ipynb #b8af45f9
 def attend(
-    layer: Projections, x: Tensor, rotation: Rotation | None, context: Context, causal: bool, cache: Cache | None
+    layer: Projections,
+    x: Tensor,
+    rotation: Rotation | None,
+    context: Context,
+    causal: bool,
+    cache: Cache | None,
+    segments: Segments | None = None,
 ) -> Tensor:
-    """The attention of `x` to `context`, as (batch, positions, width), before the layer's output projection."""
+    """The attention of `x` to `context`, as (batch, positions, width), before the layer's output projection.
+
+    `segments` are those of `x`, if it is packed.
+    """
     visible, scale = context.visible, layer.scale
-    if cache is None and is_cpu_training(x):
+    if cache is None and segments is None and is_cpu_training(x):
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         faster = dtype == torch.float32 or (dtype == torch.bfloat16 and not kernels.CAPABILITIES.get("amx_tile"))
         if faster and kernels.library() is not None:
             parts = layer.query(x), layer.key(context.states), layer.value(context.states)
             return cpu.attend_fused(parts, (rotation, context.rotation), visible, causal, scale)
-    queries, keys, values = layer.by_head(x, rotation, context, cache)
-    if is_cpu_training(queries) and queries.shape[:3].numel() * keys.shape[2] <= MAX_BLOCKED_WEIGHTS:
+    queries, keys, values = projected = layer.by_head(x, rotation, context, cache)
+    if segments is not None and context.segments is not None:
+        heads = _attend_packed(projected, segments, context.segments, causal, scale)
+    elif is_cpu_training(queries) and queries.shape[:3].numel() * keys.shape[2] <= MAX_BLOCKED_WEIGHTS:
         heads = cpu.attend_in_blocks(queries, keys, values, visible, causal, scale)
-    elif visible is not None and queries.is_cuda and queries.requires_grad and queries.dtype.itemsize == 2:
-        heads = gpu.attend_without_mask(queries, keys, values, visible, scale)
+    elif visible is not None and queries.requires_grad and gpu.has_flash(queries.device, queries.dtype):
+        heads = gpu.attend_padded(projected, visible, scale)
     else:
         heads = functional.scaled_dot_product_attention(queries, keys, values, visible, is_causal=causal, scale=scale)
     return heads.transpose(1, 2).flatten(2)
@@ -80,9 +103,9 @@ def _fused_residual(x: Tensor, norm: nn.LayerNorm, layer: nn.Module, *given: Any
     return compute(x, norm, layer, *given, **named)
 
 # %% ../../../nbs/nn/backends/dispatch.ipynb #46f3c3b3
-def residual_for(block: nn.Module, x: Tensor, cached: bool) -> Callable[..., Tensor]:
+def residual_for(block: nn.Module, x: Tensor, fusable: bool = True) -> Callable[..., Tensor]:
     """A function `(x, norm, layer, ...)` that computes `x + layer(norm(x), ...)` for each sub-layer of `block`."""
-    fuses = not cached and is_cpu_training(x) and _can_fuse(islice(block.modules(), 1, None), x)
+    fuses = fusable and is_cpu_training(x) and _can_fuse(islice(block.modules(), 1, None), x)
     return _fused_residual if fuses else _plain_residual
 
 # %% ../../../nbs/nn/backends/dispatch.ipynb #55101a5e

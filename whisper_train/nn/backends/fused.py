@@ -142,6 +142,7 @@ def attention(
     causal: bool = False,
     memory: Context | None = None,
     cache: None = None,
+    segments: None = None,
 ) -> Tensor:
     """`x + layer(norm(x), ...)`, with the arguments of `Attention.forward`."""
     context = memory or Context(x, rotation, visible)
