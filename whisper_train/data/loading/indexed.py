@@ -154,20 +154,23 @@ class IndexedFeed(Feed):
             yield self._read_step(number, share)
 
     def _read_step(self, number: int, share: Share) -> Step:
-        planned, step = self.plan.samples(number), Step()
+        planned, step, names = self.plan.samples(number), Step(), [table.split.name for table in self.tables]
         for part in share.passes([length * self.timed for *_, length in planned], self.batching.accumulate):
-            samples, keys, seconds = [], [], []
-            for (source, shard, epoch, _, _), row, length in map(planned.__getitem__, part):
+            samples, keys, seconds, sources, own = [], [], [], [], [planned[each] for each in part]
+            fetched = self.fetcher.read_all([(piece.source, piece.shard, row) for piece, row, _ in own])
+            for (piece, _, length), sample in zip(own, fetched, strict=True):
                 try:
-                    sample = self.fetcher.read(source, shard, row)
+                    if isinstance(sample, BadSample):
+                        raise sample
                     key = sample["__key__"]
-                    samples.append(transformed(self.dataset, sample, self.seed, epoch))
+                    samples.append(transformed(self.dataset, sample, self.seed, piece.source_epoch))
                 except BadSample as error:
                     step.skipped.append(str(error))
                     continue
                 keys.append(key)
                 seconds.append(length)
-                step.sources[self.tables[source].split.name] += 1
+                sources.append(names[piece.source])
+            step.sources.update(sources)
             if samples:
                 step.add(collated(self.dataset, samples), keys, seconds if self.timed else ())
             elif share.world > 1:

@@ -34,14 +34,14 @@ def _layout(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any], Literal["C",
     return shape, dtype, "F" if fortran else "C", len(header) + math.prod(shape) * dtype.itemsize
 
 # %% ../../../nbs/data/shards/npy.ipynb #5480cf38
-def read_npy(data: bytes) -> NDArray[Any]:
-    """The array in the bytes of a `.npy` file."""
-    version_1 = data[6:7] == b"\1" and len(data) > 9  # its header's length takes two bytes, and later ones four
+def read_npy(data: bytes | memoryview) -> NDArray[Any]:
+    """The array in the bytes of a `.npy` file. That of a `memoryview` is no copy."""
+    version_1 = len(data) > 9 and data[6] == 1  # its header's length takes two bytes, and later ones four
     start = 10 + data[8] + (data[9] << 8) if version_1 else 12 + int.from_bytes(data[8:12], "little")
-    shape, dtype, order, size = _layout(data[:start] if start < 4096 else b"")
+    shape, dtype, order, size = _layout(bytes(data[:start]) if start < 4096 else b"")
     if size != len(data):
         raise BadSample(f"its .npy header describes {size:,} bytes, and it has {len(data):,}")
-    array: NDArray[Any] = np.ndarray(shape, dtype, bytearray(data), start, None, order)
+    array: NDArray[Any] = np.ndarray(shape, dtype, bytearray(data) if type(data) is bytes else data, start, None, order)
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 # %% ../../../nbs/data/shards/npy.ipynb #bfb91ee3
