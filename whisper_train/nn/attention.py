@@ -64,7 +64,7 @@ class Cache:
 
 # %% ../../nbs/nn/attention.ipynb #37293bb7
 class FixedCache(Cache):
-    """A cache for one position at a time. That is held in `cursor`, a tensor of one number which the caller advances."""
+    """A cache for one position at a time: that in `cursor`, a tensor of one number which the caller advances."""
 
     def __init__(self, capacity: int, cursor: Tensor) -> None:
         super().__init__(-(-capacity // 16) * 16)  # or the attention kernel would pad the mask in every call

@@ -51,7 +51,7 @@ def record(
     graph = torch.cuda.CUDAGraph()
     if generator is not None:
         graph.register_generator_state(generator)
-    # The outer block restores the stream if recording fails. Other threads go on pinning batches and saving checkpoints.
+    # The outer block restores the stream if recording fails. Other threads may go on pinning and saving.
     recording = torch.cuda.graph(graph, pool, _stream(device), capture_error_mode="thread_local")
     with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream(device)), recording:
         result = function()

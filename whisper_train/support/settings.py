@@ -103,6 +103,11 @@ class Settings:
         "auto", "indexed is exact, and stream starts at once on anything", choices=("auto", "indexed", "stream")
     )
     activation_checkpointing: bool = _flag(False, "recompute each layer in the backward pass, to save memory")
+    packing: str = _flag(
+        "auto",
+        "lay a batch's clips end to end, in a few shapes that a GPU replays; auto where it has flash attention",
+        choices=("auto", "on", "off"),
+    )
     torch_compile: bool = _flag(False, "compile the model")
     skip_oom: bool = _flag(False, "on one device, skip and count the steps that run out of memory")
     wandb: str = _flag(

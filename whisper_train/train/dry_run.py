@@ -60,7 +60,7 @@ class DryRun(pl.Callback):
         parts = [part for outcome in self.outcomes for part in outcome.parts]
         padded = sum(part.padded_seconds for part in parts)
         padding = 1 - sum(part.seconds for part in parts) / padded if padded else None
-        if padded and isinstance(job.feed, IndexedFeed) and job.feed.batching.by_length:
+        if padded and isinstance(job.feed, IndexedFeed) and job.feed.batching.by_length and not self.task.packer:
             padding = job.feed.padding(self.steps.share.pass_seconds)
         unknown = "; the largest batch is not known without an index"
         largest = f", the largest batch (step {self.largest:,}) included" if self.largest else unknown

@@ -17,16 +17,15 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..contract import protocols
-from ..contract.protocols import LOSS, loss_counts, loss_terms, offers
+from ..contract.protocols import LOSS, loss_counts, offers
 from ..data.loading.feed import Step
 from ..data.order.batching import Share
 from ..nn.blocks import checkpoint_activations, repeated_blocks
-from ..nn.devices import Copier
+from ..nn.devices import set_up
 from ..optim.ema import Ema
 from ..optim.groups import train_mode
 from ..optim.optimizers import skips_on_device
@@ -35,6 +34,8 @@ from ..support.errors import Failure, UserError
 from ..support.seeding import seed_everything
 from ..support.settings import Settings
 from .job import Job
+from .packer import Packer, check_packing, choose_packer
+from .passes import Passes, weights_of
 from .peers import Peers, whole
 from .tally import Counts, Notice, Tallier, Tally
 
@@ -103,10 +104,12 @@ class TrainingTask(pl.LightningModule):
 
     def __init__(self, job: Job, sharded: bool = False) -> None:
         super().__init__()
+        check_packing(job)
         self.automatic_optimization = False
         self.job, self.sharded, self.steps_done = job, sharded, 0
         self.model: Any = job.model
         self.unsharded: list[nn.Module] = []  # a copy for previews, in a list so that it is no submodule
+        self.packer: Packer | None = None
         self.notice: Callable[[], Notice] = Notice  # what this rank has to tell the others before a step
 
     def setup(self, stage: str) -> None:
@@ -148,7 +151,17 @@ class TrainingTask(pl.LightningModule):
         self._unattended = all(map(skips_on_device, self.schedule.optimizers)) and not offers(
             self.model, protocols.FollowsSteps
         )
-        self._copier = Copier(self.device)
+        set_up(self.device)
+        world, precision = self.peers.share.world, self.trainer.precision_plugin
+        self.packer = choose_packer(self.job, self.device, precision.precision, world)
+        self.passes = Passes(
+            self.model,
+            self.device,
+            precision.convert_input,
+            lambda loss: self.manual_backward(loss * world),  # the ranks' gradients are averaged
+            self.packer,
+            self.job.settings.torch_compile,
+        )
         train_mode(self.model)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
@@ -156,12 +169,10 @@ class TrainingTask(pl.LightningModule):
 
     def to_device(self, arguments: Sequence[Any]) -> Any:
         """A batch on the model's device, in its precision."""
-        with self._copier.copying() as moved:
-            moved += move_data_to_device(self.trainer.precision_plugin.convert_input(tuple(arguments)), self.device)
-        return tuple(moved)
+        return self.passes.to_device(arguments)
 
     def training_step(self, timed: TimedStep, index: int) -> dict[str, Any]:
-        step = timed.step
+        step = self.packer.divide(timed.step) if self.packer else timed.step
         counts = [loss_counts(self.model, batch.arguments, batch.samples) for batch in step.batches]
         counted = [batch for batch in step.batches if batch.samples and offers(self.model, protocols.CountsFlops)]
         own_flops = 3 * sum(self.model.flops(*batch.arguments) for batch in counted)  # the backward pass costs double
@@ -176,7 +187,7 @@ class TrainingTask(pl.LightningModule):
             taken, outcome.skipped = torch.zeros((), dtype=torch.bool, device=self.device), "empty"
         for buffer, before in zip(self._statistics, statistics, strict=True):
             buffer.copy_(torch.where(taken, buffer, before))  # a NaN in batch norm's averages would outlive the step
-        self.model.zero_grad()
+        self.passes.clear_gradients()
         self.steps_done += 1
         self.schedule.advance_to(self.steps_done)
         if self.ema:
@@ -231,22 +242,16 @@ class TrainingTask(pl.LightningModule):
         """Accumulate the gradient of the step's forward passes, and give this rank's part of each term's mean."""
         own: dict[str, Tensor] = {}
         share, strategy, named = self.peers.share, self.trainer.strategy, {"phase": phase} if phase else {}
+        self.passes.prepare(step.batches, everyones)
         for number, (batch, count) in enumerate(zip(step.batches, counts, strict=True)):
             seed_everything(self.job.settings.seed, "step", self.steps_done + 1, number, share.rank, *named.values())
             waits: AbstractContextManager[Any] = nullcontext()
             if number < len(step.batches) - 1 and hasattr(strategy, "block_backward_sync"):
                 waits = strategy.block_backward_sync()
             with waits:
-                parts, arguments = [], self.to_device(batch.arguments)
-                if self.job.settings.torch_compile and offers(self.model, protocols.RoundsLengths):
-                    arguments = self.model.round_lengths(*arguments)
-                for name, term in loss_terms(self.model(*arguments, **named)).items():
-                    total = sum(each.get(name, each[LOSS]) for each in everyones)
-                    parts.append(term * (count.get(name, count[LOSS]) / total if total else 0.0))
+                for name, part in self.passes.take(batch, weights_of(count, everyones), **named).items():
                     logged = f"{phase}/{name}".removesuffix(f"/{LOSS}") if phase else name
-                    own[logged] = own.get(logged, 0) + parts[-1].detach()
-                with torch.autocast(self.device.type, enabled=False):
-                    self.manual_backward(torch.stack(parts).sum() * share.world)  # the ranks' gradients are averaged
+                    own[logged] = own.get(logged, 0) + part
         return own
 
     def _gradient_norm(self, optimizers: list[Optimizer]) -> Tensor:
@@ -283,12 +288,13 @@ class Steps:
         """This rank's. Only a CPU that is alone takes a batch in passes."""
         task, share = self.task, self.task.peers.share
         alone = task.device.type == "cpu" and share.world == 1 and not task.job.settings.torch_compile
-        splits = alone and offers(task.model, protocols.SplitsCpuBatches)
+        splits = alone and not task.packer and offers(task.model, protocols.SplitsCpuBatches)
         return replace(share, pass_seconds=task.model.cpu_pass_seconds) if splits else share
 
     def __iter__(self) -> Iterator[TimedStep]:
         task = self.task
-        self._steps = task.job.feed.steps(self.numbers(), self.share, self.workers, pin=task.device.type == "cuda")
+        pin = task.device.type == "cuda" and not task.packer  # which packs straight into pinned memory
+        self._steps = task.job.feed.steps(self.numbers(), self.share, self.workers, pin)
         for _ in range(len(self)):
             began = time.perf_counter()
             self.current = next(self._steps)

@@ -19,7 +19,7 @@ from ..nn import graphs
 from ..nn.packing import Layout
 from ..support import console
 from ..support.errors import first_line
-from ..support.internals import is_out_of_memory
+from ..support.internals import is_out_of_memory, zero_gradients
 from .packer import PackedBatch, Packer
 
 Terms = dict[str, Tensor]
@@ -50,7 +50,7 @@ class Replayer:
         torch.manual_seed(0)
         terms = take_pass()
         norm = nn.utils.get_total_norm([each.grad for each in self.model.parameters() if each.grad is not None])
-        self.model.zero_grad(set_to_none=False)
+        zero_gradients(self.model)
         return torch.stack([each.float() for each in (*terms.values(), norm)])
 
     def _record(self) -> None:
@@ -85,7 +85,7 @@ class Replayer:
         self._crowded = bool(self._graphs) and graphs.is_crowded(self.device)
 
     def make_room(self) -> None:
-        """Call before other large work, such as validation. Graphs that leave too little memory are recorded again after."""
+        """Call before other work, such as validation. Graphs that leave too little memory give way until it is done."""
         if self._crowded:
             self._graphs.clear()
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from ..contract.protocols import Adjusts, offers
 from ..contract.task import Task
-from ..nn.devices import best_device, keep_freed_memory
+from ..nn.devices import best_device, keep_freed_memory, set_up
 from ..runs.checkpoint import LAST, Checkpoint
 from ..runs.models import read_stored, rebuild
 from ..support import console
@@ -28,7 +28,8 @@ from ..support.guard import Guard
 def choose_device(typed: str) -> str:
     """The device that `--device` names, once it is known to work."""
     try:
-        return str(torch.zeros(1, device=best_device() if typed == "auto" else typed).device)
+        set_up(device := torch.zeros(1, device=best_device() if typed == "auto" else typed).device)
+        return str(device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"--device {typed} cannot be used: {first_line(error)}", "Use --device cpu.") from None
 

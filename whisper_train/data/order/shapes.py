@@ -9,6 +9,7 @@ __all__ = ['MAX_SHAPES', 'ROUND', 'TILE', 'PASS_COST', 'IDLE_TILE_COST', 'WORTHW
 # %% ../../../nbs/data/order/shapes.ipynb #0bb29305
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from .batching import Ints
 MAX_SHAPES = 8
 ROUND, TILE = 16, 128  # matrix products want the first of a length, and flash attention works in tiles of the second
 # Two estimates of a GPU's time, counted in positions: for one more pass, and for a tile that finds nothing to do.
-PASS_COST, IDLE_TILE_COST = 256, 2
+PASS_COST, IDLE_TILE_COST = 256, 1
 WORTHWHILE = 0.002  # the part of the run's cost that one more shape must save
 
 # %% ../../../nbs/data/order/shapes.ipynb #b288ab85
@@ -79,7 +80,8 @@ def tight_shape(lengths: Ints) -> Shape:
 # %% ../../../nbs/data/order/shapes.ipynb #5eaa5f74
 def _clips_that_fit(lengths: Ints, rooms: Ints) -> Ints:
     """How many of the first clips fit each of the `rooms`."""
-    return (running_needs(lengths)[:, None] <= rooms).all(axis=2).sum(axis=0)
+    taken: Ints = (running_needs(lengths)[:, None] <= rooms).all(axis=2).sum(axis=0)
+    return taken
 
 # %% ../../../nbs/data/order/shapes.ipynb #b241a516
 def _costs(lengths: Ints, rooms: Ints, costs: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -117,25 +119,40 @@ def _candidates(batches: Sequence[Ints]) -> list[Shape]:
         found.append(np.concatenate([needs[end - 1, :sides], needs[:, sides:-1].max(axis=0), needs[end - 1, -1:]]))
     return list(dict.fromkeys(map(Shape.holding, found)))
 
-# %% ../../../nbs/data/order/shapes.ipynb #35c47e16
-def fit_shapes(batches: Sequence[Ints], most: int = MAX_SHAPES) -> list[Shape]:
-    """At most that many shapes in which these batches cost least, the largest first."""
-    shapes = _candidates(batches)
+# %% ../../../nbs/data/order/shapes.ipynb #4ce35b94
+def _neighbours(shape: Shape, change: float) -> list[Shape]:
+    sides = len(shape.positions)
+    factors = [(*each, *[1] * (sides + 1)) for each in product((1 - change, 1, 1 + change), repeat=sides)]
+    return [Shape.holding(np.ceil(np.multiply(shape.room, each)).astype(np.int64)) for each in factors]
+
+# %% ../../../nbs/data/order/shapes.ipynb #e54c9b51
+def _cheapest(batches: Sequence[Ints], chosen: Sequence[Shape], others: Sequence[Shape], most: int) -> list[Shape]:
+    """The shapes that are already `chosen`, improved on with `others`."""
+    shapes = list(dict.fromkeys([*chosen, *others]))
     rooms, costs = np.array([each.room for each in shapes]), np.array([each.cost for each in shapes], np.float32)
     # A batch that fits no two shapes is charged more than any that does.
     table = np.stack([_costs(lengths, rooms, costs) for lengths in batches]).clip(max=4 * costs.max())
     table = np.minimum(table, table.transpose(0, 2, 1))
 
-    def best_addition(chosen: list[int]) -> tuple[int, float]:
-        so_far = table[:, chosen][:, :, chosen].min(axis=(1, 2), initial=np.inf)[:, None]
-        with_each = np.minimum(table.diagonal(axis1=1, axis2=2), table[:, chosen].min(axis=1, initial=np.inf))
+    def best_addition(kept: list[int]) -> tuple[int, float]:
+        so_far = table[:, kept][:, :, kept].min(axis=(1, 2), initial=np.inf)[:, None]
+        with_each = np.minimum(table.diagonal(axis1=1, axis2=2), table[:, kept].min(axis=1, initial=np.inf))
         totals = np.minimum(so_far, with_each).sum(axis=0, dtype=np.float64)
         return int(totals.argmin()), float(totals.min())
 
-    chosen, total = list[int](), np.inf
-    while len(chosen) < most and (added := best_addition(chosen))[1] < (1 - WORTHWHILE) * total:
-        chosen, total = [*chosen, added[0]], added[1]
-        for _ in range(3 * len(chosen)):
-            swapped, total = best_addition(chosen[1:])
-            chosen = [*chosen[1:], swapped]
-    return sorted({shapes[each] for each in chosen}, key=lambda each: (-each.cost, each.room))
+    kept, total = list(range(len(chosen))), np.inf
+    while True:
+        for _ in range(3 * len(kept)):
+            swapped, total = best_addition(kept[1:])
+            kept = [*kept[1:], swapped]
+        if len(kept) == most or (added := best_addition(kept))[1] > (1 - WORTHWHILE) * total:
+            return [shapes[each] for each in dict.fromkeys(kept)]
+        kept.append(added[0])
+
+# %% ../../../nbs/data/order/shapes.ipynb #5d351d76
+def fit_shapes(batches: Sequence[Ints], most: int = MAX_SHAPES) -> list[Shape]:
+    """At most that many shapes in which these batches cost least, the largest first."""
+    shapes = _cheapest(batches, [], _candidates(batches), most)
+    for change in (0.05, 0.03, 0.02, 0.01):
+        shapes = _cheapest(batches, shapes, [each for shape in shapes for each in _neighbours(shape, change)], most)
+    return sorted(shapes, key=lambda each: (-each.cost, each.room))

@@ -28,7 +28,7 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     return HAS_VARLEN and device.type == "cuda" and dtype.itemsize == 2 and _is_ampere_or_later(device)
 
 # %% ../../../nbs/nn/backends/gpu.ipynb #ed61fe91
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_ampere_or_later(device: torch.device) -> bool:
     built = torch.backends.cuda.is_flash_attention_available() and not torch.version.hip
     return built and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -39,7 +39,8 @@ def _flash(
 ) -> Tensor:
     """`parts` are (positions, heads, width). `edges` and `longest` are those of the queries, and of the keys."""
     window = -1, 0 if causal else -1
-    return varlen_attn(*parts, *edges, *longest, scale=scale, window_size=window)  # type: ignore[return-value, arg-type]
+    heads: Tensor = varlen_attn(*parts, *edges, *longest, scale=scale, window_size=window)  # type: ignore[assignment, arg-type]
+    return heads
 
 # %% ../../../nbs/nn/backends/gpu.ipynb #94443e34
 def attend_packed(parts: Sequence[Tensor], own: Segments, theirs: Segments, causal: bool, scale: float) -> Tensor:
