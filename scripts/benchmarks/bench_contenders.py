@@ -6,9 +6,10 @@ import resource
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -26,6 +27,7 @@ from whisper_train.nn.devices import keep_freed_memory
 from whisper_train.optim.groups import make_groups
 
 CODES = 512
+KERNELS = {"all kernels": "all", "attention kernel": "attention", "no kernels": "none"}  # the site's cpu_kernels
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -37,6 +39,7 @@ class Case:
     batch: int
     steps: int
     precision: str
+    compiled: bool = False
 
     def __post_init__(self) -> None:
         self.module = import_module(f"whisper_train.tasks.{self.task}")
@@ -72,7 +75,7 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def command_line(case: Case) -> None:
+def command_line(case: Case, *flags: str) -> None:
     from whisper_train.cli.main import main
 
     words = [
@@ -82,7 +85,7 @@ def command_line(case: Case) -> None:
         f"{shlex.quote(case.data)} --vq-codes {CODES}",
     ]
     words += ["--batch-size", case.batch, "--max-steps", case.steps, "--precision", case.precision, "--devices", 1]
-    if status := main([*map(str, words), "--wandb", "offline"]):
+    if status := main([*map(str, words), *["--torch-compile"] * case.compiled, *flags, "--wandb", "offline"]):
         sys.exit(status)
 
 
@@ -92,6 +95,8 @@ def loop(case: Case, model: torch.nn.Module, steps: list[list[tuple]], **adam: b
     groups = make_groups(model, tunables.lr0, tunables.weight_decay)
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), **adam)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [group["lr"] for group in groups], len(steps) + 4)
+    if case.compiled:
+        model.compile(dynamic=len({tuple(each.shape for each in passes[0]) for passes in steps}) > 1)
     for passes in steps:
         for arguments in passes:
             with torch.autocast(DEVICE.type, torch.bfloat16, enabled=case.precision == "bf16-mixed"):
@@ -132,25 +137,31 @@ def peer_batches(case: Case, padded: bool) -> Iterator[list[tuple]]:
 
 TRAINERS = {
     "whisper_train": command_line,
+    "ours, not packed": lambda case: command_line(case, "--packing", "off"),
     "bare loop": lambda case: loop(case, *bare_model_and_steps(case), fused=True),
     "peer": lambda case: loop(case, case.peer_model(), list(peer_batches(case, padded=True))),
     "peer, unpadded": lambda case: loop(case, case.peer_model(), list(peer_batches(case, padded=False))),
 }
 
 
-def train(case: Case, contender: str) -> dict:
+def timed(training: Callable[[], None], steps: int) -> dict:
     """One clock for all: from the end of the first optimiser step to the end of the last."""
     ends, peaks = [], []
 
     def stepped(*_: object) -> None:
         peaks.append(peak_bytes())
-        if len(peaks) in (1, case.steps):
+        if len(peaks) in (1, steps):
             ends.append(now())
 
     register_optimizer_step_post_hook(stepped)
     torch.set_float32_matmul_precision("high" if DEVICE.type == "cuda" else "highest")
-    TRAINERS[contender](case)
+    training()
     return {"seconds": ends[1] - ends[0], "peaks": peaks}
+
+
+def train(case: Case, contender: str) -> dict:
+    """A contender of `KERNELS` is our command, in a process whose environment has chosen those kernels."""
+    return timed(partial(TRAINERS["whisper_train" if contender in KERNELS else contender], case), case.steps)
 
 
 def profile(case: Case, contender: str) -> dict:

@@ -66,6 +66,8 @@ def _precision(typed: str, accelerator: str, sharded: bool) -> str:
     if precision == "16-mixed" and accelerator == "cpu":
         console.warn(f"16-mixed is for GPUs; on this CPU the run uses {best}.")
         return best
+    if precision == "64-true" and accelerator == "mps":
+        raise UserError("Apple's GPUs cannot compute in 64-true.", "Add --accelerator cpu.")
     if precision == "16-mixed" and sharded:
         problem = "--strategy fsdp cannot scale the gradients of 16-mixed."
         raise UserError(problem, "Use --precision bf16-mixed or 32-true.")

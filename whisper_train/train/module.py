@@ -26,6 +26,7 @@ from ..data.loading.feed import Step
 from ..data.order.batching import Share
 from ..nn.blocks import checkpoint_activations, repeated_blocks
 from ..nn.devices import set_up
+from ..nn.recurrent import keep_out_of_fp16
 from ..optim.ema import Ema
 from ..optim.groups import train_mode
 from ..optim.optimizers import skips_on_device
@@ -117,6 +118,7 @@ class TrainingTask(pl.LightningModule):
         self._tally = Tallier(self.peers)
 
     def configure_model(self) -> None:
+        keep_out_of_fp16(self.model)
         if self.sharded and self.peers.first and (offers(self.model, protocols.Previews) or self.job.scored):
             self.unsharded.append(deepcopy(self.model))
         if self.job.settings.activation_checkpointing and not checkpoint_activations(self.model):

@@ -20,6 +20,7 @@ from ..nn import graphs
 from ..nn.devices import Copier
 from ..nn.packing import Layout
 from ..support import internals
+from ..support.transfers import keep_host_copies
 from .packer import PackedBatch, Packer
 from .replay import Replayer, Terms, trial_batches
 from .tally import Counts
@@ -52,6 +53,7 @@ class Passes:
         self._replayer.make_room()
         with self._copier.copying() as moved:
             moved += move_data_to_device(self.convert(tuple(arguments)), self.device)
+        keep_host_copies(moved, arguments)
         return tuple(moved)
 
     def _learn(self, arguments: Sequence[Any], weights: Mapping[str, Any], **named: Any) -> Terms:

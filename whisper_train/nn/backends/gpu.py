@@ -25,7 +25,7 @@ def choose_attention_backends() -> None:
 # %% ../../../nbs/nn/backends/gpu.ipynb #161b1e7e
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether variable-length flash attention runs there: in half precision, on NVIDIA's GPUs since Ampere."""
-    return HAS_VARLEN and device.type == "cuda" and dtype.itemsize == 2 and _is_ampere_or_later(device)
+    return HAS_VARLEN and device.type == "cuda" and dtype.itemsize == 2 and bool(_is_ampere_or_later(device))
 
 # %% ../../../nbs/nn/backends/gpu.ipynb #ed61fe91
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
