@@ -12,6 +12,8 @@ import yaml
 from fake_gpu import FakeGpu
 from tiny_jobs import job_and_batches, write_inputs
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from whisper_train.contract.protocols import SetsUp, loss_terms, offers
 from whisper_train.families.encoders.objectives import Apc
@@ -199,9 +201,37 @@ def test_no_sharded_block_is_called_once_for_each_clip(task):
     assert len(batch[0]) == 2 and len(calls) == len(set(calls)) == len(blocks)
 
 
+@pytest.fixture
+def shard():
+    """A function that shards a model over this process alone, and sets it up."""
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (1,))).setup(torch.device("cpu"))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("_beside_inputs")
+def test_a_cached_upstream_is_sharded_whole_and_still_knows_its_cache(shard):
+    model = job_and_batches("probe group-norm --head verify", steps=0)[0].model
+    assert repeated_blocks(model) == []
+    shard(model)
+    assert model.upstream.identity() == model.cached
+
+
+@pytest.mark.usefixtures("_beside_inputs")
+def test_a_sharded_whisper_drops_no_layers(shard):
+    model = job_and_batches("whisper tiny-whisper", steps=0)[0].model
+    (decoder := model.whisper.model.decoder).layerdrop = 0.5
+    model.setup(torch.device("cpu"))
+    assert decoder.layerdrop == 0.5
+    shard(model)
+    assert decoder.layerdrop == 0
+
+
 BY_CLIP = """
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 class Upstream(nn.Sequential):
     def features(self, audio):

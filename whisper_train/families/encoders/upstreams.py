@@ -87,14 +87,17 @@ class Upstream(nn.Module):
             _, self.count, self.rate, self.width = self(torch.zeros(1, fbank.RATE), torch.tensor([fbank.RATE]))[0].shape
 
     def identity(self) -> str:
-        """A hash of all that decides its features."""
+        """A hash of all that decides its features. If it is sharded, every rank must call this."""
 
         def facts(value: Any) -> Any:
             if isinstance(value, Mapping):
                 return {name: facts(each) for name, each in value.items() if name != "name"}
             return hash_weights([value]) if isinstance(value, Tensor) else value
 
-        weights = hash_weights(each.float() for each in self.network.state_dict().values())
+        tensors = self.network.state_dict().values()
+        weights = hash_weights(
+            (each.full_tensor() if hasattr(each, "full_tensor") else each).float() for each in tensors
+        )
         return digest([VERSION, facts(self.described), weights])[:16]
 
     def _whisper(self, waves: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
