@@ -125,6 +125,18 @@ def test_three_ranks_resume_bit_for_bit(data, notes):
     assert_same_run("checkpoints/run", "checkpoints/unbroken")
 
 
+def test_two_ranks_agree_on_what_fits_a_time_limit_and_a_resume_keeps_it(data, notes):
+    words = exact(data, "--max-minutes", 2, "--validate-every-n-steps", 100, "--workers", 0, name="timed")
+    stop_after([*words, "--devices", 2], notes, 13)
+    length = stored("checkpoints/timed")["length"]
+    assert run(*words).json["steps"] == length["plans"][-1][1] and stored("checkpoints/timed")["length"] == length
+    run("--config", "checkpoints/timed", "--run-name", "repeated")
+    timed, repeated = (metric(f"checkpoints/{name}", "lr-AdamW/default") for name in ("timed", "repeated"))
+    assert timed == repeated
+    timed, repeated = (list(metric(f"checkpoints/{name}", "train_loss").values()) for name in ("timed", "repeated"))
+    assert timed[:20] == pytest.approx(repeated[:20], abs=1e-4)
+
+
 def on_nodes(commands):
     with ExitStack() as stack:
         jobs = [

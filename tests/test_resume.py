@@ -85,6 +85,24 @@ def test_the_same_command_is_the_same_run_and_a_changed_one_says_what_differs(da
     assert_same_run(repeated["run"], first["run"])
 
 
+def test_a_time_limit_gives_a_run_that_anneals_and_that_its_config_repeats(data):
+    words = toy(data, "--max-minutes", 0.25, "--validate-every-n-steps", 40, "--workers", 0, name=None)
+    first = run(*words, env={"TOY_SLEEP": "0.1"})
+    folder, steps = first.json["run"], first.json["steps"]
+    rates, config = metric(folder, "lr-AdamW/default"), json.loads(Path(folder, "config.json").read_text())
+    assert "--max-minutes is used in place of --max-steps" in first.err and config["settings"]["max_steps"] == steps
+    assert (
+        rates[steps] == pytest.approx(0.01 / 25 / 25) and stored(folder)["history"]["validations"][-1]["step"] == steps
+    )
+    assert run(*words).json == first.json | {"resumed_from_step": steps}
+    repeated = run("--config", folder, "--checkpoint-dir", "elsewhere", "--json").json
+    assert_same_run(repeated["run"], folder)
+    assert (
+        run("--config", folder, "--resume-from", folder, "--max-steps", steps + 1, "--json").json["steps"] == steps + 1
+    )
+    assert "leaves no time for 10 steps" in refused(*toy(data, "--max-minutes", 0.01))
+
+
 def test_a_run_is_lengthened_but_not_made_another(data):
     run(*toy(data, "--keep-every-n-steps", 4, "--keep-from-step", 6))
     assert sorted(path.name for path in Path("checkpoints/run").glob("step-*")) == ["step-10.ckpt", "step-6.ckpt"]

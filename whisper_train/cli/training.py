@@ -50,9 +50,10 @@ def read_flags(words: Sequence[str], epilog: str = "") -> dict[str, Any]:
 def train(words: Sequence[str], epilog: str = "") -> Result:
     """Train a speech model."""
     config = (typed := read_flags(words, epilog)).pop("config")
-    for pair in (("epochs", "max_steps"), ("batch_size", "batch_seconds")):
-        if set(pair) <= set(typed):
-            console.warn(f"{flag_of(pair[1])} is used in place of {flag_of(pair[0])}.")
+    for rivals in (("epochs", "max_steps", "max_minutes"), ("batch_size", "batch_seconds")):
+        given = [flag_of(name) for name in rivals if name in typed and convert(name, typed[name], "flag")]
+        if len(given) > 1:
+            console.warn(f"{given[-1]} is used in place of {' and '.join(given[:-1])}.")
     from whisper_train.workflows.request import make_request
 
     request = make_request(typed, config)

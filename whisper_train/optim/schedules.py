@@ -10,6 +10,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
@@ -89,7 +90,9 @@ class Schedule:
         self, optimizers: Sequence[Optimizer], name: str, arguments: Arguments, total: int, warmup: float, lr0: float
     ) -> None:
         self.optimizers, self.total, self.done = optimizers, total, 0
-        self.schedulers = [_scheduler(optimizer, name, arguments, total, warmup, lr0) for optimizer in optimizers]
+        self._peaks = [[group["lr"] for group in optimizer.param_groups] for optimizer in optimizers]
+        self._build = partial(_scheduler, name=name, arguments=arguments, warmup=warmup, lr0=lr0)
+        self.schedulers = [self._build(optimizer, total=total) for optimizer in optimizers]
         self.on_plateau = isinstance(self.schedulers[0], lr_scheduler.ReduceLROnPlateau)
 
     def advance_to(self, done: int) -> None:
@@ -104,6 +107,18 @@ class Schedule:
                 scheduler.last_epoch += (moves - 1) * jumps
                 for _ in range(1 if jumps else moves):
                     scheduler.step()
+
+    def resize(self, total: int, done: int) -> None:
+        """Set the rates that a schedule of `total` steps has for the step after `done`."""
+        if total == self.total or self.on_plateau:
+            return
+        for optimizer, peaks in zip(self.optimizers, self._peaks, strict=True):
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = peak
+                group.pop("initial_lr", None)
+        self.schedulers = [self._build(optimizer, total=total) for optimizer in self.optimizers]
+        self.total, self.done = total, 0
+        self.advance_to(done)
 
     def observe(self, score: float) -> None:
         """Show a validation's score, lower being better, to `ReduceLROnPlateau`."""

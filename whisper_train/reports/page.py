@@ -18,7 +18,7 @@ from typing import Any
 from .curves import POINTS, Series, panels, read_curves, smoothed, thinned
 from .samples import samples, table
 from ..runs.folder import config_of
-from ..runs.identity import LENGTH
+from ..runs.length import Length
 from ..support import console
 from ..support.errors import UserError
 from ..support.files import atomic_write
@@ -107,6 +107,7 @@ def _in_effect(settings: Mapping[str, Any]) -> dict[str, Any]:
     unused = (
         "batch_size" if settings["batch_seconds"] else "batch_seconds",
         "epochs" if settings["max_steps"] else "max_steps",
+        "epochs" if settings.get("max_minutes") else "max_minutes",
     )
     return {name: value for name, value in settings.items() if name not in unused}
 
@@ -132,7 +133,7 @@ def _summary(name: str, config: Mapping[str, Any], curves: Mapping[str, Series])
     last = {key: curves[key][1][-1] for key in ("val_loss", config["settings"]["monitored_metric"]) if key in curves}
     done = max((steps[-1] for steps, _ in curves.values()), default=0)
     row = {"run": name, "task": config["settings"]["task"]}
-    row["steps"] = f"{done:,} of {config['identity']['adjustable'][LENGTH]:,}"
+    row["steps"] = f"{done:,}" + (f" of {length.total:,}" if (length := Length.of(config)).settled else "")
     return row | {f"last {key}": value for key, value in last.items()}
 
 # %% ../../nbs/reports/page.ipynb #1f4ab975

@@ -9,6 +9,7 @@ __all__ = ['CONFIG', 'Signature', 'Mirror']
 import re
 import shutil
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,7 @@ class Mirror:
     def __init__(self, url: str, local: Path, may_write: Callable[[], None]) -> None:
         self.url, self.local, self.may_write = url, local, may_write
         self.uploaded: dict[str, Signature] = {}
+        self.longest_seconds = 0.0  # of a round
         self._wanted, self._closing = threading.Event(), False
         self._thread = threading.Thread(target=self._work, daemon=True)
 
@@ -101,7 +103,9 @@ class Mirror:
         while self._wanted.wait() and not self._closing:
             self._wanted.clear()
             try:
+                began = time.monotonic()
                 self.sync()
+                self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)
             except (UserError, OSError) as error:
                 cause = getattr(error, "problem", error)
                 console.warn(f"the upload failed, and is tried again at the next checkpoint: {cause}")

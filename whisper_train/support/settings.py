@@ -47,6 +47,9 @@ class Settings:
     accumulate_grad_batches: int = _flag(1, "forward passes per optimiser step", ADJUSTABLE, least=1)
     epochs: int = _flag(10, "passes over the training data", least=1)
     max_steps: int | None = _flag(None, "optimiser steps in all, in place of --epochs", least=1)
+    max_minutes: float | None = _flag(
+        None, "fit the whole command and its schedule into this time, in place of --epochs or --max-steps", least=1e-3
+    )
     lr0: float = _flag(1e-4, "the peak learning rate", ADJUSTABLE, least=0)
     weight_decay: float = _flag(1e-2, "for every parameter that is not tagged no_weight_decay", ADJUSTABLE, least=0)
     warmup_steps: float = _flag(10000, "steps over which the rate rises; at most 30% of the run", ADJUSTABLE, least=0)
@@ -130,7 +133,8 @@ class Settings:
 
 # %% ../../nbs/support/settings.ipynb #bf841035
 FIELDS = {each.name: each for each in fields(Settings)}
-DECIDING = {"batch_size", "batch_seconds", "epochs", "max_steps", "load_from"}  # the settings that decide a result
+# The settings that decide a result.
+DECIDING = {"batch_size", "batch_seconds", "epochs", "max_steps", "max_minutes", "load_from"}
 DECIDING |= {name for name, each in FIELDS.items() if each.metadata["role"]}
 FINETUNING_RATE = "a tenth of the rate from scratch"
 DEFAULT_ORIGINS = "default", "Tunables", "DEFAULTS", "FINETUNE_DEFAULTS", FINETUNING_RATE  # not the user's choice
@@ -199,6 +203,10 @@ def resolve(layers: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[Settings, 
         for usual, instead in (("epochs", "max_steps"), ("batch_size", "batch_seconds")):
             if usual in given:  # or a length from a weaker layer would beat the typed one
                 given.setdefault(instead, None)
+        if values.get("max_minutes") and (given.get("epochs") or given.get("max_steps")):
+            given.setdefault("max_minutes", None)
+        if given.get("max_minutes"):
+            given["max_steps"] = None  # in a run's config it is only what the time came to
         values |= given
         origins |= dict.fromkeys(given, origin)
     return Settings(**values), origins

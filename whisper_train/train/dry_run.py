@@ -17,7 +17,10 @@ import torch
 
 from ..data.loading.indexed import IndexedFeed
 from ..support import console
+from . import state
 from .module import Outcome, Steps, TrainingTask
+from .pace import FIRST_STEPS, Pace
+from .rehearsal import rehearse
 
 # %% ../../nbs/train/dry_run.ipynb #4247f5ec
 def peak_memory_bytes(device: torch.device) -> int:
@@ -38,9 +41,15 @@ class DryRun(pl.Callback):
         self.steps = Steps(task, lambda: [*range(1, self.ORDINARY_STEPS + 1), *filter(None, [self.largest])], workers)
         self.seconds: list[float] = []
         self.outcomes: list[Outcome] = []
+        self.pace: Pace | None = None
+        self.total_steps = task.job.total_steps
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.task.begin()
+        job, settings = self.task.job, self.task.job.settings
+        if settings.max_minutes and not job.length.settled:
+            self.pace = Pace(settings.max_minutes, job.request.began, settings.validate_every_n_steps)
+            rehearse(self.task, self.steps.workers, lambda: False, self.pace)
         self._clock = time.perf_counter()
 
     def on_train_batch_end(
@@ -51,12 +60,19 @@ class DryRun(pl.Callback):
         self.outcomes.append(outputs["outcome"])
         self.task.read(self.outcomes[-1:])
         self.seconds.append(time.perf_counter() - self._clock)
+        if self.pace and len(self.outcomes) <= self.ORDINARY_STEPS:
+            self.pace.stepped(self.seconds[-1] - batch.waited_seconds, self.outcomes[-1].tally.padded_seconds)
+            self.pace.expect_to_store(state.size_of(self.task))
+            self.total_steps = self.pace.fitting(len(self.outcomes))
         self._clock = time.perf_counter()
 
     def report(self) -> dict[str, Any]:
         """Say what the run would take, and give it as plain data."""
         job, timed = self.task.job, self.seconds[1 : self.ORDINARY_STEPS]  # the first step also starts the loader
         each, memory = sum(timed) / len(timed), max(self.task.peers.gather(peak_memory_bytes(self.task.device)))
+        if self.pace and self.task.peers.first and self.total_steps < FIRST_STEPS:
+            raise self.pace.too_short()
+        each, total = self.pace.step_seconds if self.pace else each, self.total_steps
         parts = [part for outcome in self.outcomes for part in outcome.parts]
         padded = sum(part.padded_seconds for part in parts)
         padding = 1 - sum(part.seconds for part in parts) / padded if padded else None
@@ -65,8 +81,11 @@ class DryRun(pl.Callback):
         unknown = "; the largest batch is not known without an index"
         largest = f", the largest batch (step {self.largest:,}) included" if self.largest else unknown
         console.say(f"Dry run of {len(self.seconds)} steps{largest}.")
-        whole = f"{console.duration(each * job.total_steps)} for {console.count(job.total_steps, 'step')}"
-        console.say(f"time     {each:.3g} s a step, so about {whole}, plus validation")
+        whole = f"{console.duration(each * total)} for {console.count(total, 'step')}"
+        validation = (
+            f"{console.duration(self.pace.validation_seconds)} for each validation" if self.pace else "validation"
+        )
+        console.say(f"time     {each:.3g} s a step, so about {whole}, plus {validation}")
         console.say(f"memory   {memory / 1e9:.2f} GB at the peak, on the fullest rank")
         if padding is not None:
             console.say(f"padding  {padding:.1%}")
@@ -74,7 +93,7 @@ class DryRun(pl.Callback):
             console.warn(f"a sample would be skipped: {fault}")
         if skipped := sum(outcome.skipped in ("nonfinite", "memory") for outcome in self.outcomes):
             console.warn(f"{console.count(skipped, 'step')} of those had to be skipped.")
-        length = {"steps": job.total_steps, "seconds": each * job.total_steps}
+        length = {"steps": total, "seconds": each * total}
         return length | {"peak_memory_bytes": memory, "padding": padding, "largest_step": self.largest}
 
 # %% ../../nbs/train/dry_run.ipynb #696439a5

@@ -53,6 +53,8 @@ def _values(task: Task, config: Config) -> tuple[Values, Values]:
         values |= {(section, name): value for name, value in own.items() if name not in is_setting}
         for name in signature.typed(words[section == "model" :], optional=names):
             chosen.add(("settings" if name in is_setting else section, name))
+    if config["settings"].get("max_minutes"):
+        values["settings", "max_steps"] = None  # it is only what the time came to
     values.pop(("dataset", "paths"), None)  # the fingerprint stands for the data's location, which may change
     typed = {key: value for key, value in values.items() if key in chosen}
     return typed, {key: value for key, value in values.items() if key not in chosen}

@@ -24,8 +24,10 @@ from ..data.loading.workers import is_dead_worker, worker_died
 from ..nn.devices import keep_freed_memory, peak_flops
 from ..runs import resume
 from ..runs.checkpoint import BEST, Checkpoint
-from ..runs.folder import open_run
+from ..runs.folder import open_run, read_config
 from ..runs.history import History, Keeper
+from ..runs.identity import LENGTH
+from ..runs.length import resumed_length
 from ..support import console, internals
 from ..support.errors import Failure, UserError, first_line
 from ..support.parallel import exit_with_parent
@@ -116,6 +118,11 @@ def _open(
     keeper = Keeper(run.path, job.request.task.name, job.settings, job.lower_is_better)
     if stored:
         keeper.arrange(history)
+    if stored and job.settings.max_minutes:
+        earlier = read_config(str(run.path)) or (
+            read_config(destination.origin_run) if destination.origin_run else None
+        )
+        job.length.become(resumed_length(job.identity.adjustable[LENGTH], stored, earlier))
     if stored and history.finished(job.total_steps):
         record.keep_source(job, run, history.step)
         return keeper, None, stored

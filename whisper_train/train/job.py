@@ -23,6 +23,7 @@ from ..optim.optimizers import make_optimizers
 from ..optim.schedules import Schedule
 from ..runs import resume
 from ..runs.identity import Identity
+from ..runs.length import OPEN, Length
 from ..runs.models import dataset_info
 from ..runs.transfer import transfer_weights
 from ..support import console
@@ -42,7 +43,7 @@ class Job:
     info: Info
     feed: Feed
     validation: Mapping[str, Feed]
-    total_steps: int
+    length: Length
     identity: Identity
     scored: Mapping[str, Feed]  # the part of each validation set that the model's `score` is given
     lower_is_better: bool  # for the monitored metric
@@ -51,6 +52,11 @@ class Job:
     def settings(self) -> Settings:
         """The training flags."""
         return self.request.settings
+
+    @property
+    def total_steps(self) -> int:
+        """The last step. With `--max-minutes` it is `OPEN` at first, and may be corrected later."""
+        return self.length.total
 
     @property
     def validation_fingerprint(self) -> str:
@@ -80,7 +86,7 @@ class Job:
         phases = split_by_phase(model, make_groups(model, settings.lr0, settings.weight_decay))
         optimizers = [each for groups in phases for each in make_optimizers(model, groups, *optimizer)]
         schedule = name_and_arguments(settings.lr_schedule, "--lr-schedule")
-        return Schedule(optimizers, *schedule, self.total_steps, settings.warmup_steps, settings.lr0)
+        return Schedule(optimizers, *schedule, self.length.planned(0), settings.warmup_steps, settings.lr0)
 
 # %% ../../nbs/train/job.ipynb #de0d6548
 def _load_from(request: Request, model: nn.Module, info: Info) -> str | None:
@@ -125,8 +131,10 @@ def assemble(request: Request) -> Job:
     lower = lower_is_better(settings.monitored_metric, settings.monitored_mode, task.metrics)
     train, validation, feed = load_training_data(request)
     feeds = validation_feeds(validation, request.batching, settings.loader, settings.limit_validation)
-    total_steps = settings.max_steps or feed.steps_in(settings.epochs)
-    feed.epoch_of(total_steps)  # counted once here, and not again in each worker
+    length = Length([[0, OPEN]], settled=False)
+    if not settings.max_minutes:
+        length.settle(0, settings.max_steps or feed.steps_in(settings.epochs))
+        feed.epoch_of(length.total)  # counted once here, and not again in each worker
     seed_everything(settings.seed, "model")
     model, info = task.make_model(request.model_arguments, train, request.tunables), dataset_info(train)
     for sentence in task.misspellings(model):
@@ -134,7 +142,10 @@ def assemble(request: Request) -> Job:
     weights_hash = _load_from(request, model, info)
     freeze(model, settings.freeze)
     scored = limited_feeds(feeds, settings.score_samples) if offers(model, Scores) and settings.score_samples else {}
-    identity = identify(request, train, feed.fingerprint, total_steps, weights_hash)
-    job = Job(request, model, info, feed, feeds, total_steps, identity, scored, lower)
+    identity = identify(request, train, feed.fingerprint, length.total, weights_hash)
+    repeated = request.repeated if settings.max_minutes and request.origins.get("max_minutes") != "flag" else None
+    if repeated and not any(identity.changes_from(repeated["identity"])):
+        length = Length.of(repeated)
+    job = Job(request, model, info, feed, feeds, length, identity, scored, lower)
     job.make_schedule(model)  # to refuse a mistyped optimiser or schedule
     return job

@@ -22,7 +22,7 @@ from ..contract.metrics import metric_of
 from ..data.loading.indexed import IndexedFeed
 from ..reports import page
 from ..runs.checkpoint import BEST
-from ..runs.folder import RunFolder, read_config
+from ..runs.folder import RunFolder, read_config, with_length
 from ..runs.history import History, Keeper
 from ..support import console, remote
 from ..support.files import atomic_write
@@ -70,7 +70,7 @@ def keep_source(job: Job, run: RunFolder, step: int) -> dict[str, Any] | None:
 def make_config(job: Job, hardware: Hardware, run: RunFolder, step: int) -> dict[str, Any]:
     """The contents of `config.json`. `--config` reads its `settings`."""
     request, earlier = job.request, read_config(str(run.path)) or {}
-    return sections_of(request) | {
+    return with_length(sections_of(request), job.length) | {
         "identity": job.identity.stored(),
         "task": shlex.join([request.task.reference, *words_of(job.settings.task, "--task")[1:]]),
         "data": job.data_summary,
@@ -108,10 +108,11 @@ def announce(job: Job, hardware: Hardware) -> None:
     amount, unit = (settings.batch_seconds, "s") if settings.batch_seconds else (settings.batch_size, "samples")
     batch = f"{amount:g} {unit}" + (f" ({amount / hardware.world:.3g} on each device)" if hardware.world > 1 else "")
     times = f"{settings.accumulate_grad_batches} x " if settings.accumulate_grad_batches > 1 else ""
-    laps = f"{job.total_steps / feed.steps_in(1):.3g}" if feed.samples else ""
+    laps = f"{job.total_steps / feed.steps_in(1):.3g}" if feed.samples and job.length.settled else ""
     epochs = f", {laps} epoch{'s' * (laps != '1')}" if laps else ""
     method = f"{settings.optimizer} at {settings.lr0:g}, {settings.lr_schedule}"
-    console.say(f"steps    {job.total_steps:,} of {times}{batch}{epochs}; {method}")
+    steps = f"{job.total_steps:,}" if job.length.settled else f"as many as fit into {settings.max_minutes:g} min,"
+    console.say(f"steps    {steps} of {times}{batch}{epochs}; {method}")
     samples = amount * feed.samples / feed.seconds if unit == "s" and feed.seconds and feed.samples else amount
     if hardware.world > 1 and samples / hardware.world < 4:
         few = f"each device gets only {samples / hardware.world:.2g} samples at a time"

@@ -30,6 +30,7 @@ from ..support.errors import Failure, UserError
 from ..support.files import atomic_write
 from .job import Job
 from .module import Outcome
+from .pace import Pace
 from .tensorboard import Events
 from .tracking import Tracker
 
@@ -92,7 +93,7 @@ class Reporter:
     def __post_init__(self) -> None:
         self.progress = console.Progress("step", self.job.total_steps, self.start)
         self._interval, self._step_seconds = _Interval(), list[float]()
-        self._estimated = False
+        self._estimated = not self.job.length.settled
         self._columns: list[str] = []
         self._losses = deque[float](maxlen=MEAN_STEPS)
         self._began, self._page_due = time.monotonic(), 0.0
@@ -133,6 +134,18 @@ class Reporter:
             rest = f"the {console.count(left, 'step')} left will take about {console.duration(left * each)}"
             console.say(f"At {each:.3g} s a step, {rest}, plus validation.")
 
+    def replanned(self, pace: Pace, first: bool) -> None:
+        """Record the length that has been found for `--max-minutes`, before any step depends on it."""
+        self.run.write_length(self.job.length)
+        done, total = self.job.length.plans[-1]
+        earlier, self.progress = self.progress, console.Progress("step", total, self.start)
+        self.progress.began, self.progress.last_shown = earlier.began, earlier.last_shown
+        speed = f"{pace.step_seconds:.3g} s a step and {pace.validation_seconds:.3g} s a validation"
+        if first:
+            console.say(f"At {speed}, the run ends at step {total:,}. That is corrected if the speed changes.")
+        else:
+            console.record(f"After step {done:,}, at {speed}, the end moves to step {total:,}.")
+
     def timed(self, outcome: Outcome, seconds: float, waited: float) -> None:
         """A step took the host `seconds`, of which it `waited` for data."""
         interval = self._interval
@@ -146,7 +159,7 @@ class Reporter:
 
     def show_progress(self, step: int, read: int) -> None:
         """Show `step`, if progress is due. The losses are known up to the step `read`."""
-        if self.progress.due:
+        if self.progress.due and self.job.length.settled:
             mean = f"mean loss {statistics.fmean(self._losses):.3f}" if self._losses else ""
             self.progress.update(step, mean + f" at step {read:,}" * bool(mean and read < step))
 

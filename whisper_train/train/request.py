@@ -7,8 +7,9 @@ __all__ = ['STAND_IN_SECONDS', 'Request', 'as_plain', 'identify']
 
 # %% ../../nbs/train/request.ipynb #31385ff9
 import os
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from ..contract.arguments import EMPTY, Signatures
@@ -38,6 +39,8 @@ class Request:
     start: checkpoint.Checkpoint | None = None  # what `--load-from` names
     order_version: int = ORDER_VERSION
     stored_info: Info | None = None  # of the run that is resumed, where a new survey of the data might differ
+    began: float = field(default_factory=time.monotonic)  # `--max-minutes` counts from here
+    repeated: Mapping[str, Any] | None = None  # the run's config that `--config` names
 
     @property
     def batching(self) -> Batching:
@@ -103,4 +106,5 @@ def identify(request: Request, dataset: object, fingerprint: str, steps: int, we
         own = _without(as_plain(request.task.added_arguments), as_plain(values))
         fixed |= {f"{part} {flag_of(name)}": value for name, value in own.items()}
     everything = fixed | {"the --load-from weights": weights_hash} | settings.with_role(FIXED)
-    return Identity(everything, {LENGTH: steps} | settings.with_role(ADJUSTABLE), _assumed(request.task))
+    length = f"what fits into {settings.max_minutes:g} min" if settings.max_minutes else steps
+    return Identity(everything, {LENGTH: length} | settings.with_role(ADJUSTABLE), _assumed(request.task))

@@ -52,6 +52,7 @@ def capture(task: TrainingTask, history: History, to_host: ToHost = Tensor.cpu) 
         "data": job.data_summary,
         "flags": typed_flags(job.settings, request.origins),
         "history": vars(history),
+        "length": job.length.stored(),
         "next_rates": task.schedule.rates(),
         "state_dict": gather_tensors(task, task.model.state_dict(prefix=checkpoint.PREFIX), to_host),
         "optimizer": {name: gather_tensors(task, state, to_host) for name, state in stepped.items()},
@@ -94,5 +95,6 @@ def restore(task: TrainingTask, stored: Checkpoint) -> History:
         average.copy_(placed(stored["ema"][name], average))
     history = History(**stored["history"])
     task.steps_done = history.step
+    task.schedule.resize(task.job.length.planned(history.step), history.step)
     task.schedule.advance_to(history.step)
     return history

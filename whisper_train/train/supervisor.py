@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import lightning.pytorch as pl
@@ -19,11 +20,14 @@ from ..contract.protocols import CountsFlops, offers
 from ..data.loading.indexed import too_many_bad
 from ..runs.checkpoint import Checkpoint
 from ..runs.history import History, Keeper
+from ..runs.length import OPEN
 from ..support import console
 from ..support.errors import Failure, UserError, suggest
 from ..support.files import atomic_write
 from . import state, validation
 from .module import Outcome, Steps, TrainingTask
+from .pace import TOO_SHORT, Pace
+from .rehearsal import rehearse
 from .reporter import Reporter
 from .saver import Saver
 from .signals import StopRequest
@@ -60,14 +64,17 @@ class Supervisor(pl.Callback):
         self._saved_at = self._clock = time.perf_counter()
         self._unread: list[Outcome] = []
         self._loss = math.nan  # of the last step that has been read
+        self._pace: Pace | None = None  # if it is this attempt that fits the run into `--max-minutes`
+        self._proposal = self._state_bytes = 0
         task.notice = self._notice
 
     def _numbers(self) -> range:
         stopped = self.error or self.signal or self.idle
-        return range(0) if stopped else range(self.history.step + 1, self.job.total_steps + 1)
+        return range(0) if stopped else range(self.history.step + 1, (OPEN if self._pace else self.job.total_steps) + 1)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.idle = self.task.peers.gather(self.idle)[0]
+        self.idle, length = self.task.peers.gather((self.idle, self.job.length))[0]
+        self.job.length.become(length)
         if self.idle:
             return
         if error := self._disagreement():
@@ -79,11 +86,18 @@ class Supervisor(pl.Callback):
         stored, self.stored = self.task.peers.from_first(self.stored), None
         if stored:
             self._resume(stored)
+        else:
+            self.task.schedule.resize(length.planned(0), 0)
         try:
             if self.settings.monitored_metric != "val_loss":
                 self._check_monitored_metric()
+            if self.settings.max_minutes and not length.settled:
+                self._start_pace(self.settings.max_minutes)
             self._between_steps(self._agree())
             self.saver.wait()  # the loader's workers are about to be forked
+            if self._pace and not self.signal:
+                self._propose(self._pace)
+                self._follow(self._agree().length)
         except UserError as error:
             self._fail(error)
 
@@ -104,18 +118,43 @@ class Supervisor(pl.Callback):
         for each in self.history.validations:
             self.task.schedule.observe(self.keeper.cost(each))
         old, new = (max(rates.values()) for rates in (stored["next_rates"], self.task.schedule.rates()))
-        if self.job.identity.changes_from(stored["identity"])[1]:
+        if self.job.identity.changes_from(stored["identity"])[1] and self.job.length.settled:
             change = f"the fastest group's rate goes from {old:.3g} to {new:.3g}"
             console.say(f"The schedule is rebuilt at step {self.history.step:,}: {change}.")
 
     def _check_monitored_metric(self) -> None:
         """Score one batch now, rather than find a mistyped name at the first validation."""
         with console.muted():
-            keys = validation.validate(self.task, 0, lambda: False, batches=1).scores
+            keys = validation.validate(self.task, 0, lambda: False, lambda steps, *_: islice(steps, 1)).scores
         if (metric := self.settings.monitored_metric) not in [*keys, "train_loss"]:
             unscored = "--score-samples 0 leaves most metrics out. Raise it, or add --monitored-metric val_loss."
             remedy = suggest(metric, keys) if self.settings.score_samples else unscored
             raise UserError(f"--monitored-metric {metric} is not logged by this task.", remedy)
+
+    def _start_pace(self, minutes: float) -> None:
+        self._pace = Pace(minutes, self.job.request.began, self.settings.validate_every_n_steps)
+        if self.history.validated or not self._validation_is_due():  # or the real one is about to be timed
+            with suppress(validation.Interrupted):
+                rehearse(self.task, self.workers, self.stop, self._pace)
+
+    def _propose(self, pace: Pace) -> None:
+        """Have the first rank put a better length into its next notice, if it knows one."""
+        if self.reporter:
+            mirror = self.reporter.run.mirror
+            pace.expect_to_store(self._state_bytes, self.saver.write_seconds, mirror.longest_seconds if mirror else 0)
+            self._proposal = pace.propose(self.task.steps_done, self.job.total_steps) or self._proposal
+
+    def _follow(self, proposal: int) -> None:
+        """Take the length that all ranks have heard of, and set the rates for the next step."""
+        done, length = self.task.steps_done, self.job.length
+        if self._pace and proposal == TOO_SHORT and not self.signal:
+            raise self._pace.too_short()
+        if self._pace and proposal > 0 and done < length.total != max(proposal, done + 1):
+            first = not length.settled
+            length.settle(done, max(proposal, done + 1))
+            if self.reporter:
+                self.reporter.replanned(self._pace, first)
+        self.task.schedule.resize(length.planned(done), done)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -133,22 +172,30 @@ class Supervisor(pl.Callback):
                 self._after_step(outcome, batch.waited_seconds)
         except UserError as error:
             self._fail(error)
-        trainer.should_stop = bool(self.error or self.signal)
+        trainer.should_stop = bool(self.error or self.signal or self.task.steps_done >= self.job.total_steps)
 
     def _after_step(self, outcome: Outcome, waited_seconds: float) -> None:
         self.saver.check()
         self._unread.append(outcome)
+        seconds = time.perf_counter() - self._clock
         if self.reporter:
-            self.reporter.timed(outcome, time.perf_counter() - self._clock, waited_seconds)
+            self.reporter.timed(outcome, seconds, waited_seconds)
         troubled, alone = outcome.skipped or outcome.tally.has_bad_samples, self.task.peers.share.world == 1
         # Reading a step means waiting for a GPU or for the other ranks, so only a lone CPU does it for display.
         shown = alone and self.task.device.type == "cpu" and self.reporter is not None and self.reporter.progress.due
-        if troubled or shown or self.settings.debug or self.job.logs_at(outcome.step):
+        measured = not self.job.length.settled  # a step's time is known only once the device has done it
+        if troubled or shown or measured or self.settings.debug or self.job.logs_at(outcome.step):
             self._catch_up()
+        if self._pace:
+            self._state_bytes = state.size_of(self.task) if measured else self._state_bytes
+            self._pace.stepped(seconds - waited_seconds, outcome.tally.padded_seconds)
+            self._propose(self._pace)
         if self.reporter:
             self.reporter.show_progress(outcome.step, self.history.step)
         # Among several ranks, a signal that came during the step is heard in the next one's tally, which cancels it.
-        self._between_steps(self._agree() if alone else outcome.tally.notice)
+        notice = self._agree() if alone else outcome.tally.notice
+        self._follow(notice.length)
+        self._between_steps(notice)
 
     def _fail(self, error: UserError) -> None:
         """A `Failure`, such as a full disk, may be one rank's own. The others find out when that rank exits."""
@@ -220,10 +267,13 @@ class Supervisor(pl.Callback):
             torch.save({"keys": self.steps.current.keys, "batches": batches}, file)
         return f"Its batch is in {path}"
 
-    def _between_steps(self, notice: Notice) -> None:
+    def _validation_is_due(self) -> bool:
         step, settings = self.task.steps_done, self.settings
         has_begun = step > 0 or bool(settings.load_from or settings.validate_first)
-        due = step >= self.job.total_steps or (has_begun and step % settings.validate_every_n_steps == 0)
+        return step >= self.job.total_steps or (has_begun and step % settings.validate_every_n_steps == 0)
+
+    def _between_steps(self, notice: Notice) -> None:
+        step, settings, due = self.task.steps_done, self.settings, self._validation_is_due()
         if due:
             self._agree()
             self._catch_up()
@@ -238,7 +288,7 @@ class Supervisor(pl.Callback):
         self._clock = time.perf_counter()
 
     def _notice(self) -> Notice:
-        return Notice(self.stop.number, time.perf_counter() - self._saved_at > SAVE_EVERY_SECONDS)
+        return Notice(self.stop.number, time.perf_counter() - self._saved_at > SAVE_EVERY_SECONDS, self._proposal)
 
     def _agree(self) -> Notice:
         """Hear the other ranks now, without waiting for the next step's tally."""
@@ -249,6 +299,7 @@ class Supervisor(pl.Callback):
     def _validate(self) -> None:
         step = self.history.step
         self.saver.wait()  # validation may fork workers
+        began = time.perf_counter()
         try:
             result = validation.validate(self.task, self.workers, self.stop)
             previews = validation.preview(self.task, result.example) if math.isfinite(result.scores["val_loss"]) else {}
@@ -260,6 +311,8 @@ class Supervisor(pl.Callback):
         self._note_bad_samples(result.skipped)
         if self.reporter:
             self.reporter.validated(step, result.scores, previews, result.example_key)
+        if self._pace:
+            self._pace.validated(time.perf_counter() - began)
         record = {"step": step, "epoch": self.job.feed.epoch_of(step), "data": self.job.validation_fingerprint}
         self.history.validations.append(record | {"scores": result.scores | {"train_loss": self._loss}})
         self.task.schedule.observe(self.keeper.cost(self.history.validations[-1]))

@@ -23,11 +23,12 @@ class Notice(NamedTuple):
 
     signal: int = 0
     overdue: bool = False  # it is time to save
+    length: int = 0  # what `Pace.propose` said last
 
     @classmethod
     def agreed(cls, rows: Sequence[Sequence[float]]) -> "Notice":
         """From every rank's notice: the signal of any, and the clock of the first."""
-        return cls(int(next((row[0] for row in rows if row[0]), 0)), bool(rows[0][1]))
+        return cls(int(next((row[0] for row in rows if row[0]), 0)), bool(rows[0][1]), int(rows[0][2]))
 
 # %% ../../nbs/train/tally.ipynb #4f30f122
 @dataclass

@@ -7,6 +7,7 @@ __all__ = ['Layer', 'read_config_file', 'data_arguments', 'make_request']
 
 # %% ../../nbs/workflows/request.ipynb #eafae289
 import os
+import time
 import tomllib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -28,8 +29,7 @@ if TYPE_CHECKING:
 Layer = tuple[str, Mapping[str, Any]]
 
 # %% ../../nbs/workflows/request.ipynb #76da2b58
-def read_config_file(location: str) -> Mapping[str, Any]:
-    """The flags in a JSON, TOML or YAML file, or in a run's `config.json`."""
+def _read_file(location: str) -> dict[str, Any]:
     import yaml
 
     if os.path.isdir(location):
@@ -53,9 +53,15 @@ def read_config_file(location: str) -> Mapping[str, Any]:
     if "format" in values:
         from whisper_train.runs.folder import VERSION
 
-        # It stands for the run, and not for its last attempt.
-        return dict(check_format(values, "run", VERSION, location)["settings"], resume_from=None)
+        return check_format(values, "run", VERSION, location)
     return {name: None if value in ("null", "~") else value for name, value in values.items()}
+
+# %% ../../nbs/workflows/request.ipynb #d21fdef0
+def read_config_file(location: str) -> tuple[Mapping[str, Any], Mapping[str, Any] | None]:
+    """The flags in a JSON, TOML or YAML file, or in a run's `config.json`; and in that case all of the file."""
+    if "format" not in (values := _read_file(location)):
+        return values, None
+    return dict(values["settings"], resume_from=None), values  # it stands for the run, and not for its last attempt
 
 # %% ../../nbs/workflows/request.ipynb #2ec3043d
 def _tunables(task: Task, signature: Signature, settings: Settings, inherited: Arguments) -> tuple[Any, set[str]]:
@@ -132,7 +138,8 @@ def _starting_weights(load_from: str | None) -> dict[str, Any] | None:
 # %% ../../nbs/workflows/request.ipynb #06fcedc9
 def make_request(typed: Mapping[str, Any], config: str | None) -> "Request | str":
     """The request that `typed` flags and a `config` file make, or the text of the task's `--help`."""
-    given: list[Layer] = [("flag", typed), *([(config, read_config_file(config))] if config else [])]
+    began, (from_file, repeated) = time.monotonic(), read_config_file(config) if config else ({}, None)
+    given: list[Layer] = [("flag", typed), *([(config, from_file)] if config else [])]
     early = resolve([*given, ("settings.ini", site.section("train"))])[0]
     reference, *model_words = words_of(early.task, "--task") or [""]
     if not reference:
@@ -156,4 +163,4 @@ def make_request(typed: Mapping[str, Any], config: str | None) -> "Request | str
     data = data_arguments(task, words_of(settings.input_dir, "--input-dir"))
     from whisper_train.train.request import Request
 
-    return Request(settings, origins, task, model_arguments, data, tunables, start)
+    return Request(settings, origins, task, model_arguments, data, tunables, start, began=began, repeated=repeated)

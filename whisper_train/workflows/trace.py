@@ -10,7 +10,7 @@ from contextlib import chdir
 from typing import Any
 
 from ..runs.folder import config_of, folder_of, working_directory
-from ..runs.identity import LENGTH
+from ..runs.length import Length
 from ..support import console
 from ..support.errors import UserError
 from ..train.earlier import continued
@@ -21,7 +21,7 @@ from .request import make_request
 def samples_of_steps(run: str, steps: range, input_dir: str | None = None) -> dict[int, list[str]]:
     """The keys in each of `steps` of `run`. `input_dir` says where the data is now, if it has moved."""
     config = config_of(run := folder_of(run))
-    if steps[-1] > (total := config["identity"]["adjustable"][LENGTH]):
+    if steps[-1] > (total := Length.of(config).total):
         raise UserError(f"{run} has {console.count(total, 'step')}.", "Ask for steps within that.")
     moved = {"input_dir": input_dir} if input_dir else {}
     with chdir("." if moved else working_directory(config)):
