@@ -247,7 +247,10 @@ def test_a_whisperspeech_task_is_rebatched_to_each_ranks_share():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("precision", ["auto", "16-mixed"])
 def test_a_gpu_trains_and_resumes(data, precision):
-    run(*toy(data, "--precision", precision, "--devices", 1, steps=20))
+    run(*toy(data, "--precision", precision, "--devices", 1, "--keep-every-n-steps", 10, steps=20))
+    branch = ["--precision", precision, "--devices", 1, "--resume-from", "checkpoints/run/step-10.ckpt"]
+    ends = run(*toy(data, *branch, steps=20, name="branch")).json["val_loss"], metric("checkpoints/run", "val_loss")[20]
+    assert ends[0] == pytest.approx(ends[1], rel=1e-2)  # so the snapshot in pinned memory was whole
     done = run(*toy(data, "--precision", precision, "--devices", 1, steps=60))
     losses = metric("checkpoints/run", "val_loss")
     assert done.json["resumed_from_step"] == 20 and losses[60] < losses[20] and "CPU" not in done.err

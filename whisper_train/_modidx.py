@@ -3476,8 +3476,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'whisper_train.train.pace': { 'whisper_train.train.pace.Pace': ('train/pace.html#pace', 'whisper_train/train/pace.py'),
                                           'whisper_train.train.pace.Pace.__init__': ( 'train/pace.html#pace.__init__',
                                                                                       'whisper_train/train/pace.py'),
-                                          'whisper_train.train.pace.Pace._quickest_seconds': ( 'train/pace.html#pace._quickest_seconds',
-                                                                                               'whisper_train/train/pace.py'),
                                           'whisper_train.train.pace.Pace.expect_to_store': ( 'train/pace.html#pace.expect_to_store',
                                                                                              'whisper_train/train/pace.py'),
                                           'whisper_train.train.pace.Pace.fitting': ( 'train/pace.html#pace.fitting',

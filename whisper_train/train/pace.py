@@ -103,8 +103,8 @@ class Pace:
 
     def propose(self, done: int, total: int) -> int:
         """A better length than `total`, or 0 to keep that, or `TOO_SHORT`. Ask before validating step `done`."""
-        if self.steps < FIRST_STEPS:
-            return TOO_SHORT if self.left_seconds < self._quickest_seconds() else 0
+        if self.steps < FIRST_STEPS:  # they may all have compiled so far, so only the clock can tell
+            return TOO_SHORT if self.left_seconds < 0 else 0
         if done < self._review_step and self.clock() < self._review_time:
             return 0
         fitting = max(done + 1, self.fitting(done))
@@ -113,18 +113,16 @@ class Pace:
         each = self.step_seconds + self.validation_seconds / self.validate_every
         return fitting if abs(fitting - total) * each > TOLERANCE * self.limit_seconds else 0
 
-    def _quickest_seconds(self) -> float:
-        return min((each.seconds for each in self._timings), default=0)
-
     def too_short(self) -> UserError:
         """The refusal of a limit that leaves no time for the first steps."""
         spent = [f"starting took {console.duration(self._setup_seconds)}"]
+        quickest = min((each.seconds for each in self._timings), default=0)
         if self.steps:
-            spent.append(f"a step takes {self._quickest_seconds():.3g} s at best")
+            spent.append(f"the quickest step took {quickest:.3g} s")
         spent.append(
             f"validating and saving take about {console.duration(self.validation_seconds + self.closing_seconds)}"
         )
-        lacking = max(0, FIRST_STEPS - self.steps) * self._quickest_seconds() - self.left_seconds
+        lacking = max(0, FIRST_STEPS - self.steps) * quickest - self.left_seconds
         enough = math.ceil(2 * (self.limit_seconds + max(0, lacking)) / 60)
         problem = (
             f"--max-minutes {self.limit_seconds / 60:g} leaves no time for {FIRST_STEPS} steps: {', '.join(spent)}."
