@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -109,13 +110,15 @@ def attempted(check: Check, attempt: Attempt) -> Outcome:
     began = time.monotonic()
     try:
         check.run(attempt)
-        outcome = {"status": PASSED, "reason": attempt.note}
+        outcome: Outcome = {"status": PASSED, "reason": attempt.note}
     except Skipped as reason:
         outcome = {"status": SKIPPED, "reason": str(reason)}
     except Exception as error:
         attempt.log += "" if isinstance(error, Failed) else traceback.format_exc()
         reason = str(error) if isinstance(error, Failed) else repr(error)
         outcome = {"status": FAILED, "reason": reason, "output": attempt.log[-REASON_CHARACTERS:]}
+    if warnings := re.findall(r"^warning: (.*)", attempt.log, re.MULTILINE):
+        outcome["warnings"] = list(dict.fromkeys(warnings))[:10]
     figures = json.loads(json.dumps(attempt.figures), parse_constant=str)  # JSON has no NaN
     return outcome | {"seconds": round(time.monotonic() - began, 1), "figures": figures}
 

@@ -11,6 +11,7 @@ from typing import Any
 from places import MAX_RESULT_BYTES, ROOT
 from runner import Attempt, Check, Failed
 from setup_checks import PROGRAM
+from task_checks import expect_graphs
 
 BENCHMARK = {
     "cuda": "--tasks s2a --sizes small --precision bf16-mixed --parts short long",
@@ -64,6 +65,7 @@ def profile(attempt: Attempt, device: str, target: Path) -> None:
         raise Failed(f"the trace takes {len(packed):,} bytes, so only its summary is kept")
     if "W&B failed" in attempt.log:
         raise Failed("W&B does not log here, so the benchmark's runs lack its cost")
+    expect_graphs(attempt)
 
 
 def eager(device: str, results: Path) -> list[Check]:

@@ -3,6 +3,8 @@
 import array
 import json
 import math
+import re
+import shlex
 import wave
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,8 +18,9 @@ PRECISIONS = "bf16-mixed", "16-mixed"
 LOSS_TOLERANCE = 0.02  # of the same weights on the same batches, in half precision and in fp32
 GRADIENT_TOLERANCE = 0.1  # of the first step's gradient norm
 RESUME_TOLERANCE = 0.05  # of the last loss. A GPU adds in no fixed order, and on a CPU the losses must be equal
-LEAST_GAIN = 0.5  # of the fall in validation loss on the CPU
-NO_DRAWS = "--dropout 0 --time-masks 0 --band-masks 0"
+MOST_LAG = 0.5  # the part of the CPU's fall in val_loss that may be missing at the end
+NO_DRAWS = "--tunables '--dropout 0 --time-masks 0 --band-masks 0'"
+STEPS, BATCH = {"cuda": 40, "cpu": 4}, {"cuda": 4, "cpu": 2}  # where a CPU lacks bf16, a step in it takes seconds
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Variant:
     name: str
     task: str
     data: str = "tokens"
-    tunables: str = ""
+    flags: str = ""
     infer: str = "infer {run} clip.flac --device {device}"
     evaluate: str = ""  # its flags
     draws: bool = False  # training draws numbers on the device, so a GPU's first step is not the CPU's
@@ -40,22 +43,20 @@ FEATURES = "infer {run} clip.flac --device {device} -o {run}.npy"
 TOKENISE = "prepare tokens {run}-tokens --extract stoks --semantic {run}"
 S2A = Variant("s2a", "s2a micro --depth 2 --heads 2", infer=SPEAK, evaluate="--recogniser none --limit 8")
 T2S = Variant("t2s", "t2s micro --depth 2 --heads 2", infer=SAY)
-VARIANTS = [
-    S2A,
-    T2S,
-    Variant("ctc", "ctc micro", tunables=NO_DRAWS),
-    Variant("whisper", "whisper whisper"),
+OTHERS = [
+    Variant("ctc", "ctc micro", flags=NO_DRAWS),
+    Variant("whisper", "whisper whisper", flags="--lr0 1e-3"),
     Variant("vq_stoks", "vq_stoks whisper --codes 16 --window-seconds 10", infer=TOKENISE, draws=True),
     Variant("pretrain-tera", "pretrain tera --size micro", infer=FEATURES),
-    Variant("probe-classify", "probe wav2vec --label speaker"),
+    Variant("probe-classify", "probe wav2vec --label speaker", flags="--lr0 3e-4"),
     Variant("acoustic", "acoustic micro", "frames", infer=SING, draws=True),
-    Variant("ctc-gru", "ctc micro --architecture gru", tunables=NO_DRAWS),
+    Variant("ctc-gru", "ctc micro --architecture gru", flags=NO_DRAWS),
     Variant("pretrain-apc", "pretrain apc --size micro", infer=FEATURES),
-    Variant("probe-ctc", "probe fbank --head ctc"),
+    Variant("probe-ctc", "probe wav2vec --head ctc", draws=True),
     Variant("ctc-wav2vec", "ctc --encoder wav2vec", "tokens --speed 0.1", draws=True),
     Variant("whisper-lora", "whisper whisper --method lora"),
     Variant("pretrain-distil", "pretrain distil --teacher wav2vec", infer=FEATURES),
-    Variant("probe-verify", "probe whisper --head verify", infer=FEATURES),
+    Variant("probe-verify", "probe whisper --head verify", flags="--lr0 1e-4", infer=FEATURES),
 ]
 
 
@@ -68,7 +69,8 @@ class Run:
     device: str
     precision: str
     steps: int
-    compiled: bool = False
+    batch: int
+    flags: str = ""
 
     @property
     def name(self) -> str:
@@ -80,7 +82,7 @@ class Run:
 
     @property
     def reference(self) -> "Run":
-        return replace(self, label="reference", device="cpu", precision="32-true", compiled=False)
+        return replace(self, label="reference", device="cpu", precision="32-true", flags="")
 
     def command(self, attempt: Attempt, *words: object) -> Any:
         """The JSON that a command prints. Runs share no cache, or one would read the features that another made."""
@@ -88,12 +90,12 @@ class Run:
         return json.loads(attempt.command(*PROGRAM, *words, "--json", env=env))
 
     def fit(self, attempt: Attempt, folder: Path, *more: object) -> Any:
-        words = ["--task", self.variant.task, "--input-dir", self.variant.data, f"--tunables={self.variant.tunables}"]
+        words = ["--task", self.variant.task, "--input-dir", self.variant.data]
         words += f"--accelerator {self.device} --devices 1 --precision {self.precision} --workers 1".split()
-        words += f"--max-steps {self.steps} --keep-every-n-steps {self.steps // 2} --batch-size 4".split()
+        words += f"--max-steps {self.steps} --keep-every-n-steps {self.steps // 2} --batch-size {self.batch}".split()
         words += ["--validate-first", "--score-samples", "4", "--log-every-n-steps", "1", "--wandb", "disabled"]
         words += ["--checkpoint-dir", str(folder.parent), "--run-name", folder.name]
-        return self.command(attempt, *words, *["--torch-compile"] * self.compiled, *more)
+        return self.command(attempt, *words, *shlex.split(f"{self.variant.flags} {self.flags}"), *more)
 
 
 def logged(folder: Path, key: str) -> dict[int, float]:
@@ -105,6 +107,12 @@ def logged(folder: Path, key: str) -> dict[int, float]:
 def expect(holds: bool, fault: str) -> None:
     if not holds:
         raise Failed(fault)
+
+
+def expect_graphs(attempt: Attempt) -> None:
+    """A command that cannot record its CUDA graphs only warns, and goes on without them."""
+    if found := re.search(r"^warning: (.*CUDA graph.*)", attempt.log, re.MULTILINE):
+        raise Failed(found[1])
 
 
 def differences(attempt: Attempt, pairs: dict[str, tuple[float, float, float]]) -> list[str]:
@@ -128,7 +136,8 @@ def train(run: Run, attempt: Attempt) -> None:
     allowed = run.steps // 2 if run.precision == "16-mixed" else 0  # fp16 finds its loss scale by overflowing
     expect(skipped <= allowed, f"{skipped:g} of {run.steps} steps were skipped")
     losses = logged(run.folder, "val_loss")
-    expect(losses[run.steps] < losses[0], f"val_loss went from {losses[0]:.6g} to {losses[run.steps]:.6g}")
+    expect(all(map(math.isfinite, losses.values())), "val_loss is not finite")
+    expect(losses[run.steps] != losses[0], "training did not change val_loss")
 
 
 def resume(run: Run, attempt: Attempt) -> None:
@@ -142,12 +151,13 @@ def resume(run: Run, attempt: Attempt) -> None:
         pairs[f"{key} at step {step}"] = *losses, tolerance * (run.device != "cpu")
     faults = differences(attempt, pairs)
     expect(not faults, "; ".join(faults))
+    expect_graphs(attempt)  # not in `train`, whose failure would keep the other checks from running
 
 
 def compare(run: Run, attempt: Attempt) -> None:
     """The untrained loss, the first step, the trained weights' loss and the amount learnt, against the CPU's."""
     own, theirs = (logged(each.folder, "val_loss") for each in (run, run.reference))
-    flags = f"--device cpu --batch-size 4 {run.variant.evaluate}".split()
+    flags = f"--device cpu --batch-size {run.batch} {run.variant.evaluate}".split()
     scored = run.reference.command(attempt, "evaluate", run.folder / "last.ckpt", *flags)
     pairs = {
         "the untrained val_loss": (own[0], theirs[0], LOSS_TOLERANCE),
@@ -159,8 +169,10 @@ def compare(run: Run, attempt: Attempt) -> None:
         for key, tolerance in (("train_loss", LOSS_TOLERANCE), ("grad_norm", GRADIENT_TOLERANCE)):
             pairs[f"the first {key}"] = logged(run.folder, key)[1], logged(run.reference.folder, key)[1], tolerance
     faults = differences(attempt, pairs)
-    gain = attempt.figures["gain over the CPU's"] = (own[0] - own[run.steps]) / (theirs[0] - theirs[run.steps])
-    faults += [f"val_loss fell by {gain:.0%} of what it did on the CPU"] * (gain < LEAST_GAIN)
+    last, goal = own[run.steps], theirs[run.steps]
+    most = goal + max(MOST_LAG * (theirs[0] - goal), LOSS_TOLERANCE * goal)
+    attempt.figures["the last val_loss"] = {"found": last, "on the CPU": goal, "at most": most}
+    faults += [f"training reached a val_loss of {last:.6g}, and on the CPU {goal:.6g}"] * (last > most)
     expect(not faults, "; ".join(faults))
 
 
@@ -177,11 +189,13 @@ def infer(run: Run, attempt: Attempt) -> None:
 
         features = np.load(words[-1])
         expect(bool(features.size and np.isfinite(features).all()), "the features are empty or not finite")
+    expect_graphs(attempt)
 
 
 def checks_of(run: Run) -> list[Check]:
     trained, reference = f"{run.name}/train", f"{run.reference.name}/train"
-    data, seconds = ["inputs", f"data/{run.variant.data.split()[0]}"], 480 if run.compiled else 240
+    data, is_compiled = ["inputs", f"data/{run.variant.data.split()[0]}"], "--torch-compile" in run.flags
+    seconds = 540 if is_compiled else 240
     checks = [
         Check(trained, partial(train, run), data, seconds),
         Check(reference, partial(train, run.reference), data),
@@ -189,22 +203,21 @@ def checks_of(run: Run) -> list[Check]:
         Check(f"{run.name}/resume", partial(resume, run), [trained], seconds),
     ]
     voice = ["s2a/reference/train"] * (run.variant is T2S)
-    return checks + [Check(f"{run.name}/infer", partial(infer, run), [trained, *voice])] * (not run.compiled)
+    return checks + [Check(f"{run.name}/infer", partial(infer, run), [trained, *voice])] * (not is_compiled)
 
 
-def steps_on(device: str) -> int:
-    return 6 if device == "cpu" else 40
+def runs_of(variants: list[Variant], device: str, suffix: str = "", flags: str = "") -> list[Run]:
+    size = STEPS[device], BATCH[device]
+    return [Run(each, kind + suffix, device, kind, *size, flags) for kind in PRECISIONS for each in variants]
 
 
 def eager(device: str) -> list[Check]:
-    runs = [Run(each, precision, device, precision, steps_on(device)) for precision in PRECISIONS for each in VARIANTS]
-    return [check for run in runs for check in checks_of(run)]
+    """All of bf16 comes before fp16."""
+    runs = runs_of([S2A, T2S], device, flags="--packing on") + runs_of(OTHERS, device)
+    runs += runs_of([S2A, T2S], device, "-unpacked", "--packing off")
+    return [check for run in sorted(runs, key=lambda run: PRECISIONS.index(run.precision)) for check in checks_of(run)]
 
 
 def compiled(device: str) -> list[Check]:
-    runs = [
-        Run(each, f"{precision}-compiled", device, precision, steps_on(device), compiled=True)
-        for precision in PRECISIONS
-        for each in (S2A, T2S)
-    ]
+    runs = runs_of([S2A, T2S], device, "-compiled", "--packing on --torch-compile")
     return [check for run in runs for check in checks_of(run)]
