@@ -9,6 +9,7 @@ for name in [name for name in os.environ if name.startswith(("AWS_", "WANDB_", "
 os.environ |= {
     "OMP_NUM_THREADS": "1",
     "WANDB_MODE": "offline",
+    "ORT_DISABLE_TELEMETRY": "1",
     "WANDB_BASE_URL": "http://127.0.0.1:9",
     "WANDB_ERROR_REPORTING": "false",
     "AWS_EC2_METADATA_DISABLED": "true",

@@ -28,9 +28,11 @@ def padded_waves(waves: Sequence[NDArray[np.float32]], samples: int | None = Non
 # %% ../../nbs/audio/batch.ipynb #bf5e8a05
 def padded(arrays: Sequence[NDArray[np.integer]], value: int) -> Tensor:
     """Arrays of tokens as one batch, with `value` after the end of each one's last axis."""
-    batch = np.full((len(arrays), *arrays[0].shape[:-1], max(array.shape[-1] for array in arrays)), value, np.int64)
-    for row, array in zip(batch, arrays, strict=True):
-        row[..., : array.shape[-1]] = array
+    lengths = [array.shape[-1] for array in arrays]
+    batch = np.empty((len(arrays), *arrays[0].shape[:-1], max(lengths)), np.int64)
+    batch[..., min(lengths) :] = value
+    for row, length in enumerate(lengths):
+        batch[row, ..., :length] = arrays[row]
     return torch.from_numpy(batch)
 
 # %% ../../nbs/audio/batch.ipynb #97a6f868

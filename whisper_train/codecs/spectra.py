@@ -6,6 +6,8 @@
 __all__ = ['STORED_SETTINGS', 'MelSettings', 'Mel', 'Pitch', 'filled']
 
 # %% ../../nbs/codecs/spectra.ipynb #d602e08e
+import os
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -59,6 +61,7 @@ class Pitch(Extractor):
 
     def __init__(self, record: Record) -> None:
         super().__init__(record)
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # the tracker runs on onnxruntime, which may report its use
         self.tracker = require("swift_f0", "acoustic", "Tracking pitch").SwiftF0(threads=1)
         self.settings = MelSettings.of(record)
 

@@ -16,7 +16,7 @@ from torch.nn import functional
 HEAD_WIDTH = 64
 
 # %% ../../nbs/nn/attention.ipynb #ffcd9027
-@dataclass(frozen=True)
+@dataclass  # not frozen: torch 2.11 cannot compile a call of one that is
 class Rotation:
     """The cosines and sines of rotary embedding's angles, at some positions."""
 

@@ -157,7 +157,7 @@ class IndexedFeed(Feed):
         planned, step, names = self.plan.samples(number), Step(), [table.split.name for table in self.tables]
         for part in share.passes([length * self.timed for *_, length in planned], self.batching.accumulate):
             samples, keys, seconds, sources, own = [], [], [], [], [planned[each] for each in part]
-            fetched = self.fetcher.read_all([(piece.source, piece.shard, row) for piece, row, _ in own])
+            fetched = self.fetcher.read_all([piece[:2] for piece, _, _ in own], [row for _, row, _ in own])
             for (piece, _, length), sample in zip(own, fetched, strict=True):
                 try:
                     if isinstance(sample, BadSample):

@@ -74,6 +74,9 @@ def worker_died(error: BaseException) -> Failure:
 # %% ../../../nbs/data/loading/workers.ipynb #927b6955
 def run_workers(source: Callable[[], Iterator[T]], workers: int, pin: bool = False) -> Generator[T, None, None]:
     """What `source` yields in each of `workers` processes, taken in turn. Closing the generator ends the workers."""
+    if not workers and not pin:
+        yield from source()
+        return
     options = {"num_workers": workers, "collate_fn": identity, "worker_init_fn": _start_worker, "pin_memory": pin}
     # A generator of its own keeps the loader from drawing on the random state that the model uses.
     loader = wds.WebLoader(wds.DataPipeline(source), batch_size=None, generator=torch.Generator(), **options)

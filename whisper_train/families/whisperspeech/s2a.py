@@ -67,7 +67,7 @@ EXTRACTORS: dict[str, dict[str, Callable[[Record], Extractor]]] = {
 # %% ../../../nbs/families/whisperspeech/s2a.ipynb #7a0662c2
 def check_clip(sample: Sample, rng: np.random.Generator, info: Info, random_trunc_p: float = 0) -> Sample:
     """Check a sample against `info`, and with the chance `random_trunc_p` cut it at a random time."""
-    atoks, stoks, speaker = (sample[column] for column in COLUMNS)
+    atoks, stoks, speaker = sample["atoks"], sample["stoks"], sample["spk_emb"]
     check_tokens(atoks, "atoks", 2, delay.CODES)
     check_tokens(stoks, "stoks", 1, info["stoks_under"])
     if len(atoks) < info["quantizers"] or speaker.size != info["speaker_width"]:
@@ -79,13 +79,15 @@ def check_clip(sample: Sample, rng: np.random.Generator, info: Info, random_trun
     if random_trunc_p and rng.random() < random_trunc_p:
         frames = min(frames, math.ceil(rng.uniform(0.3, MAX_SECONDS) * FRAME_RATE))
     tokens = math.ceil(frames / FRAMES_PER_TOKEN)
+    if atoks.shape == (info["quantizers"], frames) and len(stoks) <= tokens:
+        return sample
     return sample | {"atoks": atoks[: info["quantizers"], :frames], "stoks": stoks[:tokens]}
 
 # %% ../../../nbs/families/whisperspeech/s2a.ipynb #dbd62d7c
 def collate(samples: list[Sample], semantic_codes: int) -> tuple[Tensor, Tensor, Tensor]:
     """The arguments of `S2A.forward`. Semantic tokens are padded with `semantic_codes`."""
     atoks, stoks, speakers = by_column(samples, *COLUMNS)
-    vectors = torch.from_numpy(np.stack([each.ravel() for each in speakers]).astype(np.float32))
+    vectors = torch.from_numpy(np.concatenate(speakers, axis=None).astype(np.float32).reshape(len(samples), -1))
     return padded(stoks, semantic_codes), padded(atoks, delay.PAD), vectors
 
 # %% ../../../nbs/families/whisperspeech/s2a.ipynb #e211d0ba

@@ -25,6 +25,8 @@ from . import files as whisperspeech
 from ...runs.models import load_model, read_stored
 from ...support.errors import BadSample, UserError
 
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
 # %% ../../../nbs/families/whisperspeech/tokens.ipynb #ee968a41
 def quantizer_record(source: str) -> Record:
     """The record of a `vq_stoks` run, or of a quantiser of WhisperSpeech's."""
@@ -81,5 +83,7 @@ def check_tokens(tokens: NDArray[np.generic], name: str, dimensions: int, codes:
     """Raise `BadSample` unless the column `name` holds tokens under `codes`."""
     if tokens.ndim != dimensions or tokens.dtype.kind not in "iu" or not tokens.size:
         raise BadSample(f"its {name} are {tokens.dtype} of shape {tokens.shape}, not {dimensions}-dimensional tokens")
-    if tokens.item(tokens.argmin()) < 0 or tokens.item(tokens.argmax()) >= codes:  # on so few, faster than min and max
+    # Read as unsigned, a negative token is a huge one, so one look finds both faults. On so few, argmax beats max.
+    unsigned = tokens.view(_UNSIGNED[tokens.itemsize])
+    if not 0 <= tokens.item(unsigned.argmax()) < codes:
         raise BadSample(f"its {name} run from {tokens.min()} to {tokens.max()}, and there are {codes} codes")

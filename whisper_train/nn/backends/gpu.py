@@ -25,7 +25,7 @@ def choose_attention_backends() -> None:
 # %% ../../../nbs/nn/backends/gpu.ipynb #161b1e7e
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether variable-length flash attention runs there: in half precision, on NVIDIA's GPUs since Ampere."""
-    return HAS_VARLEN and device.type == "cuda" and dtype.itemsize == 2 and bool(_is_ampere_or_later(device))
+    return HAS_VARLEN and device.type == "cuda" and dtype.itemsize == 2 and _is_ampere_or_later(device)
 
 # %% ../../../nbs/nn/backends/gpu.ipynb #ed61fe91
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -59,4 +59,4 @@ def attend_padded(parts: Sequence[Tensor], visible: Tensor, scale: float) -> Ten
     own = torch.arange(0, (batch + 1) * count, count, dtype=torch.int32, device=visible.device)
     theirs = functional.pad(visible.sum(dim=1).cumsum(dim=0), (1, 0)).int()
     heads = _flash([queries.contiguous(), *context], (own, theirs), (count, visible.shape[1]), False, scale)
-    return heads.unflatten(0, (batch, count)).transpose(1, 2)
+    return heads.view(batch, count, *heads.shape[1:]).transpose(1, 2)
