@@ -23,6 +23,7 @@ from ..data.order.batching import Ints, Share
 from ..data.order.shapes import Shape, fit_shapes, split_among, tight_shape
 from ..nn.backends.gpu import has_flash
 from ..nn.packing import Layout, pack, packed_lengths
+from ..support import console
 from ..support.errors import UserError
 from ..support.internals import has_hooks
 from .hardware import dtype_of
@@ -110,4 +111,6 @@ def choose_packer(job: Job, device: torch.device, precision: str, world: int) ->
         return None
     sides: Sequence[Side] = model.packed_sides  # type: ignore[assignment]
     fixed = is_replayable(job, world) and not precision.startswith("transformer-engine")  # which rescales as it goes
-    return Packer(sides, shapes_for(job.feed, sides) if fixed else ())
+    shapes = shapes_for(job.feed, sides) if fixed else []
+    console.say(f"packing  clips end to end, in {console.count(len(shapes), 'fixed shape') if shapes else 'any shape'}")
+    return Packer(sides, shapes)
