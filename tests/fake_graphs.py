@@ -99,7 +99,7 @@ def cuda_graphs(crowded=False):
     """Inside the block, a CPU records graphs. Gives the list of those recorded."""
     recorded = []
 
-    def record(function, device, pool=None, generator=None):
+    def record(function, device, purpose, pool=None, generator=None):
         states = [(each, each.get_state()) for each in (torch.default_generator, generator) if each]
         with Graph() as graph:
             result = function()
@@ -110,11 +110,7 @@ def cuda_graphs(crowded=False):
         graph.overwritten.clear(), recorded.append(graph)
         return graph, result
 
-    changes = {
-        "record": record,
-        "can_record": lambda _: True,
-        "warming_up": nullcontext,
-        "is_crowded": lambda _: crowded,
-    }
+    changes = {"record": record, "can_record": lambda _: True, "warming_up": lambda *_: nullcontext()}
+    changes |= {"held_by_graphs": lambda _: 0, "is_crowded": lambda *_: crowded}
     with mock.patch.multiple(graphs, **changes):
         yield recorded

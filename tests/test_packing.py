@@ -1,6 +1,9 @@
 """Packed batches and replayed graphs give what padded batches do, in few shapes and without the host."""
 
+import gc
+from contextlib import contextmanager
 from copy import deepcopy
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -18,7 +21,9 @@ from whisper_train.data.order.batching import Batching
 from whisper_train.data.order.plan import Plan
 from whisper_train.data.order.shapes import fit_shapes, split_among, tight_shape
 from whisper_train.families.whisperspeech.t2s import IGNORED
+from whisper_train.nn import graphs
 from whisper_train.nn.backends import gpu
+from whisper_train.support.errors import Failure
 from whisper_train.tasks import s2a, t2s
 from whisper_train.train.packer import Packer, can_pack
 from whisper_train.train.passes import Passes, weights_of
@@ -242,17 +247,48 @@ def test_packing_is_refused_where_it_cannot_be_done(data):
     assert "cannot be packed" in refused(*toy(data, "--packing", "on"))
 
 
+def test_a_slot_without_a_speaker_is_finite_in_fp16():
+    model, (stoks, _, speakers) = small(s2a).half(), batch_of(s2a, 3).arguments
+    assert model.encode(stoks, 0 * speakers.half())[0].states.isfinite().all()
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_recording_that_cuda_gives_up_names_its_cause_and_the_way_round(broken, monkeypatch):
+    @contextmanager
+    def recording(*_, **__):
+        yield
+        if broken:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    def function():
+        raise RuntimeError(f"not permitted, with the collector {'on' if gc.isenabled() else 'off'}")
+
+    monkeypatch.setattr(torch, "cuda", MagicMock(graph=recording))
+    monkeypatch.setattr(graphs, "_stream", MagicMock())
+    with pytest.raises(Failure if broken else RuntimeError, match="not permitted, with the collector off"):
+        graphs.record(function, torch.device("cuda"), "training")
+    assert gc.isenabled() and graphs.can_record(torch.device("cuda"))
+    monkeypatch.setenv("WHISPER_TRAIN_CUDA_GRAPHS", "off")
+    assert not graphs.can_record(torch.device("cuda"))
+
+
 @pytest.mark.gpu
 @needs_gpu
+@pytest.mark.parametrize("crowded", [False, True])
 @pytest.mark.parametrize("task", [s2a, t2s])
-def test_a_gpu_replays_packed_passes_and_generation(task, capsys):
-    model, batches = small(task), [batch_of(task, 90, 80, 70, 20, 9), batch_of(task, 11, 3)]
+def test_a_gpu_replays_packed_passes_and_generation_in_turn(task, crowded, capsys, monkeypatch):
+    monkeypatch.setattr(graphs, "is_crowded", lambda *_: crowded)
+    model, batches = small(task), [batch_of(task, *range(700, 0, -70)), batch_of(task, 11, 3)]
     wanted, greedy = [step(passes_of(model), each) for each in batches], generate(model.eval(), task, temperature=0)
-    device = torch.device("cuda", 0)
-    passes = passes_of(model.train().to(device), ROOMY, device)
-    with torch.autocast("cuda", torch.bfloat16):
-        for batch, own in zip(2 * batches, 2 * wanted, strict=True):
-            assert_close(step(passes, batch), own, 5e-2)
-    assert generate(model.eval(), task, device, 0) == greedy
-    assert generate(model, task, device) == generate(model, task, device) != greedy
+    device, shapes = torch.device("cuda", 0), [tight_shape(np.array([[750, 2250]] * 5)), *ROOMY]
+    passes = passes_of(model.to(device), shapes, device)
+    for _ in range(3):
+        with torch.autocast("cuda", torch.bfloat16):
+            for batch, own in zip(batches, wanted, strict=True):
+                model.train()
+                assert_close(step(passes, batch), own, 5e-2)
+            passes.to_device(batch.arguments)  # as validation does
+            assert generate(model.eval(), task, device) == generate(model, task, device) != greedy
+        assert generate(model, task, device, 0) == greedy
+        torch.cuda.empty_cache()
     assert passes.replays and "graph" not in "".join(capsys.readouterr())

@@ -7,7 +7,9 @@ sys.path.append(str(Path(__file__).parents[1]))
 import fake_graphs
 
 from whisper_train.tasks import t2s as task
+from whisper_train.train import packer
 
+packer.SURVEY_STEPS = 2  # so there are few shapes, and later batches need more passes
 load_datasets, Tunables = task.load_datasets, task.Tunables
 blocks = fake_graphs.flash_attention(), fake_graphs.cuda_graphs(crowded=True)
 recorded, replay = [block.__enter__() for block in blocks][1], fake_graphs.Graph.replay

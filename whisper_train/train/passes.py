@@ -77,7 +77,7 @@ class Passes:
         if self.packer and batch and self.replays and not self._replayer.tried:
             self._names = list(weights_of(everyones[0], everyones))
             trials = trial_batches(self.packer, batch)
-            self._replayer.prepare([self.packer.pack(each, [1.0] * len(self._names)) for each in trials])
+            self._replayer.prepare(dict(self.packer.pack(each, [1.0] * len(self._names)) for each in trials))
 
     def take(self, batch: Batch, weights: Mapping[str, float], **named: Any) -> Terms:
         """Add the gradient of one pass, and give its weighted terms. They last only until the next pass."""

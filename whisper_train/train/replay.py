@@ -6,7 +6,8 @@
 __all__ = ['Terms', 'Learn', 'TOLERANCE', 'trial_batches', 'Replayer']
 
 # %% ../../nbs/train/replay.ipynb #757d2f09
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -43,7 +44,7 @@ class Replayer:
         self.tried = False
         self._buffers: dict[Layout, Tensor] = {}  # which the graphs read
         self._graphs: dict[Layout, tuple[Any, Terms]] = {}
-        self._crowded = False
+        self._held = 0  # bytes, by the graphs
 
     def _measure(self, take_pass: Callable[[], Terms]) -> Tensor:
         """The losses and the gradient norm of one pass, which leaves the gradients at zero."""
@@ -53,49 +54,47 @@ class Replayer:
         zero_gradients(self.model)
         return torch.stack([each.float() for each in (*terms.values(), norm)])
 
+    def _give_up(self, cause: str) -> None:
+        console.warn(f"training goes on without CUDA graphs, and is slower: {cause}")
+        self._buffers, self._graphs = {}, {}
+
     def _record(self) -> None:
         pool = None
-        for layout, buffer in self._buffers.items():
-            self._graphs[layout] = graphs.record(partial(self.learn, layout, buffer), self.device, pool)
-            pool = self._graphs[layout][0].pool()
-
-    def _fault(self, trials: Sequence[tuple[Layout, Tensor]]) -> str:
-        """Try, record and check each shape. Says what went wrong, if anything did."""
-        self._buffers = {layout: buffer.to(self.device, copy=True) for layout, buffer in trials}
-        with graphs.warming_up(self.device):
-            wanted = [self._measure(partial(self.learn, *each)) for each in self._buffers.items()]
         try:
-            self._record()
+            for layout, buffer in self._buffers.items():
+                self._graphs[layout] = graphs.record(partial(self.learn, layout, buffer), self.device, "training", pool)
+                pool = self._graphs[layout][0].pool()
         except RuntimeError as error:
-            return "memory ran out" if is_out_of_memory(error) else first_line(error)
-        for own, trial in zip(wanted, dict(trials).items(), strict=True):
-            found = self._measure(partial(self, *trial))
-            if not (found.isclose(own, TOLERANCE) | ~(own.isfinite() | found.isfinite())).all():  # fp16 may overflow
-                return "a replay gave another result"
-        return ""
+            self._give_up("memory ran out" if is_out_of_memory(error) else first_line(error))
+        self._held = graphs.held_by_graphs(self.device)
 
-    def prepare(self, trials: Sequence[tuple[Layout, Tensor]]) -> None:
-        """Make a graph for each of the `trials`. Call it between two steps; the model is left as it was."""
+    def prepare(self, trials: Mapping[Layout, Tensor]) -> None:
+        """Try, record and check each of the `trials`. Call it between two steps; the model is left as it was."""
+        gc.collect()  # the graphs of an earlier run in this process must go before these are made
         self.tried, before = True, [each.clone() for each in self.model.buffers()]
-        if fault := self._fault(trials):
-            console.warn(f"training goes on without CUDA graphs, and is slower: {fault}")
-            self._buffers, self._graphs = {}, {}
+        self._buffers = {layout: buffer.to(self.device, copy=True) for layout, buffer in trials.items()}
+        with graphs.warming_up(self.device, "training"):
+            wanted = [self._measure(partial(self.learn, *each)) for each in self._buffers.items()]
+        self._record()
+        for own, trial in zip(wanted, trials.items(), strict=True):
+            found = self._measure(partial(self, *trial)) if self._graphs else own
+            if not (found.isclose(own, TOLERANCE) | ~(own.isfinite() | found.isfinite())).all():  # fp16 may overflow
+                self._give_up("a replay gave another result")
         for buffer, value in zip(self.model.buffers(), before, strict=True):
             buffer.copy_(value)
-        self._crowded = bool(self._graphs) and graphs.is_crowded(self.device)
 
     def make_room(self) -> None:
         """Call before other work, such as validation. Graphs that leave too little memory give way until it is done."""
-        if self._crowded:
+        if self._graphs and graphs.is_crowded(self.device, self._held):
             self._graphs.clear()
 
     def __call__(self, layout: Layout, buffer: Tensor) -> Terms:
         """The terms of the loss for a `buffer` on the host. They last only until the next pass."""
-        if layout not in self._buffers:
+        if layout in self._buffers and not self._graphs:
+            self._record()
+        if layout not in self._graphs:
             self.make_room()
             return self.learn(layout, buffer.to(self.device, non_blocking=True))
-        if not self._graphs:
-            self._record()
         self._buffers[layout].copy_(buffer, non_blocking=True)
         graph, terms = self._graphs[layout]
         graph.replay()

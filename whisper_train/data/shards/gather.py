@@ -39,11 +39,10 @@ class MappedFile:
 
     @classmethod
     def if_cached(cls, descriptor: int, size: int) -> "MappedFile | None":
-        """The first `size` bytes of an open file."""
-        if (
-            not hasattr(os, "memfd_create")
-            or (address := _libc().mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)) == -1
-        ):
+        """The first `size` bytes of an open file. Linux tells only a file's owner whether it is cached."""
+        if not hasattr(os, "memfd_create") or os.geteuid() not in (0, os.fstat(descriptor).st_uid):
+            return None
+        if (address := _libc().mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)) == -1:
             return None
         mapped, pages = cls(address, size), np.zeros(-(-size // mmap.PAGESIZE), np.uint8)
         _libc().mincore(address, size, pages.ctypes.data)
@@ -60,7 +59,10 @@ class Gatherer:
     ) -> tuple[NDArray[np.uint8], NDArray[np.int64]] | None:
         """One buffer with the bytes at each of `addresses`, and the edges of their room in it."""
         if self._process != os.getpid():
-            self._process, self._scratch = os.getpid(), os.memfd_create("whisper_train")
+            try:
+                self._scratch, self._process = os.memfd_create("whisper_train"), os.getpid()
+            except OSError:  # as in a sandbox that forbids it
+                return None
             weakref.finalize(self, os.close, self._scratch)
         pieces, edges = np.empty((len(sizes), 2), np.intp), np.zeros(len(sizes) + 1, np.int64)
         pieces[:, 0], pieces[:, 1] = addresses, (sizes + (BLOCK - 1)) & -BLOCK  # as the kernel's `iovec`

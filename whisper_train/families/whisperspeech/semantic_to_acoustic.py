@@ -83,6 +83,7 @@ class SemanticToAcoustic(nn.Module):
         for layer in self.encoder:
             x = layer(x, rotation, visible, segments=segments)
         x = self.ln_post(x)
+        speakers = speakers.to(torch.promote_types(speakers.dtype, torch.float32))  # in fp16 no speaker would be NaN
         voice = self.spk_to_hidden(functional.normalize(speakers, dim=-1).to(self.ln_post.weight.dtype))
         if self.shape.aligned and isinstance(self.spk_to_hidden, nn.Identity):
             voice = voice * x.shape[2] ** 0.5  # a unit vector would be lost beside the states
