@@ -37,7 +37,8 @@ def describe_machine(attempt: Attempt, device: str) -> None:
     try:
         attempt.figures |= json.loads(attempt.command(sys.executable, "-c", DESCRIBE, device))
     except Failed as error:
-        raise Failed(f"torch cannot compute on {device}: {error}. Without a GPU, add --rehearse.") from None
+        remedy = " Without a GPU, add --rehearse." * (device == "cuda")
+        raise Failed(f"torch did not compute on {device}: {error}.{remedy}") from None
 
 
 def write_inputs(attempt: Attempt) -> None:
