@@ -96,12 +96,17 @@ def _costs(lengths: Ints, rooms: Ints, costs: NDArray[np.float32]) -> NDArray[np
 def split_among(lengths: Ints, shapes: Sequence[Shape]) -> list[tuple[slice, Shape]]:
     """The cheapest passes for a batch: which clips each takes, and its shape.
 
-    A batch that is too large for two passes takes more, and a clip that fits no shape gets one of its own.
+    It looks three passes ahead. A batch that is too large for those takes more, and a clip that fits no shape
+    gets one of its own.
     """
     rooms, costs = np.array([each.room for each in shapes]), np.array([each.cost for each in shapes], np.float32)
     passes, start = [], 0
     while start < len(lengths):
         taken, totals = _clips_that_fit(lengths[start:], rooms), _costs(lengths[start:], rooms, costs).min(axis=1)
+        for first in np.flatnonzero((taken > 0) & (start + taken < len(lengths))):
+            totals[first] = min(
+                totals[first], costs[first] + _costs(lengths[start + taken[first] :], rooms, costs).min()
+            )
         best = int(totals.argmin() if np.isfinite(totals.min()) else taken.argmax())
         rows = slice(start, start := start + max(1, int(taken[best])))
         passes.append((rows, shapes[best] if taken[best] else tight_shape(lengths[rows])))
