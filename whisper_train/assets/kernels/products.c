@@ -131,8 +131,10 @@ static void do_job(const product *p, box job, float *panels, float *band, region
                             : j + COLUMNS < job.columns ? from(c, -i, COLUMNS)
                                                         : from(c, ROWS, -j);
             w.count = 0, prefetch_from(next_b, 2 * ROWS, &w), prefetch_from(&next_a, of_a, &w);
-            if (finishes) queue_prefetch(&w, from(other, top, left).at, other.down, rows);
-            queue_prefetch(&w, job.k ? next_c.at : c.at, c.down, ROWS); /* a tile that starts from c needs it at once */
+            if (j % RUN == 0) { /* with AVX2, one run serves four tiles */
+                if (finishes) queue_prefetch(&w, from(other, top, left).at, other.down, rows);
+                queue_prefetch(&w, job.k ? next_c.at : c.at, c.down, ROWS); /* a tile that starts from c needs it first */
+            }
             any_tile(p->bf16, rows, columns, depth, from(a, i, 0), panels + j * depth, start, c, &w);
             if (finishes) finish(p, top, left, rows, columns);
         }

@@ -32,7 +32,7 @@ INLINE void load_tile(int rows, int vectors, matrix start, tile_sums sums) {
 }
 
 INLINE void add_to_tile(int paired, int rows, int vectors, long depth, matrix a, matrix b, tile_sums sums) {
-    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, a.at += a.across, b.at += b.down) {
+    ALONG_DEPTH for (long k = 0; k < depth; k++, a.at += a.across, b.at += b.down) {
         vec row[VECTORS];
         UNROLLED for (int j = 0; j < vectors; j++) row[j] = V(b.at + j * LANES);
         UNROLLED for (int i = 0; i < rows; i++)

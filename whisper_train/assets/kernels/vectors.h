@@ -10,8 +10,10 @@
 
 #if defined(__AVX512F__)
 enum { LANES = 16, VECTORS = 4 }; /* a tile's row is VECTORS registers of LANES numbers */
+#define ALONG_DEPTH _Pragma("GCC unroll 2")
 #elif defined(__AVX2__) && defined(__FMA__)
 enum { LANES = 8, VECTORS = 2 };
+#define ALONG_DEPTH _Pragma("GCC unroll 4")
 #else
 #error "this processor has neither AVX2 nor AVX-512"
 #endif
