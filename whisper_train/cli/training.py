@@ -7,12 +7,14 @@ __all__ = ['training_parser', 'read_flags', 'train']
 
 # %% ../../nbs/cli/training.ipynb #005a00d5
 import argparse
+import gc
 import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from ..support import console
+from ..support.collector import collector_paused
 from ..support.parser import PROGRAM, Parser, Result, command_parser
 from ..support.settings import FIELDS, convert, flag_of
 
@@ -60,6 +62,8 @@ def train(words: Sequence[str], epilog: str = "") -> Result:
     if isinstance(request, str):
         print(request)
         return None, 0
-    from whisper_train.train.fit import fit
+    with collector_paused():
+        from whisper_train.train.fit import fit
 
+        gc.freeze()  # the libraries stay for good, so later collections and the exit need not look at them
     return fit(request)

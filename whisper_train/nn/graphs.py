@@ -6,7 +6,6 @@
 __all__ = ['T', 'can_record', 'warming_up', 'record', 'held_by_graphs', 'is_crowded', 'repeated']
 
 # %% ../../nbs/nn/graphs.ipynb #b27017af
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..support import console, site
+from ..support.collector import collector_paused
 from ..support.errors import Failure, first_line
 
 T = TypeVar("T")
@@ -39,18 +39,6 @@ def warming_up(device: torch.device, purpose: str) -> Iterator[None]:
         yield
     usual.wait_stream(stream)
 
-# %% ../../nbs/nn/graphs.ipynb #f80ae7e4
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """If the garbage collector destroyed an old graph, that would break the recording of a new one."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
 # %% ../../nbs/nn/graphs.ipynb #a320ef28
 def record(
     function: Callable[[], T],
@@ -70,7 +58,7 @@ def record(
     # Other threads may go on pinning and saving.
     recording = torch.cuda.graph(graph, pool, _stream(device, purpose), capture_error_mode="thread_local")
     try:
-        with _collector_paused(), torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()), recording:
+        with collector_paused(), torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()), recording:
             try:
                 result = function()
             except RuntimeError as error:
