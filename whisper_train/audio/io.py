@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Wave', 'EXTENSIONS', 'MAX_DECODED_VALUES', 'RATES', 'MIX_WINDOW', 'Audio', 'container_of', 'joined', 'to_mono',
-           'mend_wav', 'check_rate', 'decode', 'measure_seconds', 'encode']
+           'mend_wav', 'check_rate', 'decode', 'measure_seconds', 'encode', 'encode_all']
 
 # %% ../../nbs/audio/io.ipynb #5bc5d4f6
 import io
@@ -13,9 +13,10 @@ import re
 import struct
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import cast
 
@@ -223,3 +224,14 @@ def encode(audio: Audio, container: str) -> bytes:
     buffer = io.BytesIO()
     soundfile.write(buffer, whole, audio.rate, f"PCM_{bits}", format=container)
     return buffer.getvalue()
+
+# %% ../../nbs/audio/io.ipynb #b647168e
+def encode_all(clips: Iterable[Audio], container: str) -> tuple[memoryview, float]:
+    """Clips of one rate, end to end in 16 bits, and their seconds. Only one at a time is held as floats."""
+    buffer, clips, samples = io.BytesIO(), iter(clips), 0
+    with soundfile.SoundFile(buffer, "w", (first := next(clips)).rate, 1, "PCM_16", format=container) as file:
+        for clip in chain([first], clips):
+            if (samples := samples + len(clip.wave)) > 2**31 - 64 and container == "WAV":
+                raise UserError("the audio is longer than a WAV file can be.", "End the output's name in .flac.")
+            file.write(np.round(clip.wave * 32768).clip(-32768, 32767).astype(np.int16))
+    return buffer.getbuffer(), samples / first.rate

@@ -6,12 +6,12 @@
 __all__ = ['Mel']
 
 # %% ../../nbs/columns/mel.ipynb #2aa14978
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from numpy.typing import NDArray
 
 from ..audio.io import Audio
-from .base.column import Flag
+from .base.column import Flag, Preparation
 from .base.framed import FramedColumn
 
 # %% ../../nbs/columns/mel.ipynb #c292cb6a
@@ -19,7 +19,31 @@ class Mel(FramedColumn):
     """(bands, frames), in half precision."""
 
     name, rank, default_with, kinds = "mel", 40, "align", ("slaney",)
-    flags: ClassVar = {"vocoder": Flag("make the mel frames that this HiFi-GAN takes, by hub name or folder", "MODEL")}
+    flags: ClassVar = {
+        "frames": Flag(
+            "the mel frames to make: hifigan (22.05 kHz, 80 bands; the default) or diffsinger (44.1 kHz, 128 bands)",
+            "NAME",
+            choices=("hifigan", "diffsinger"),
+        ),
+        "vocoder": Flag("make the mel frames that this HiFi-GAN or NSF-HiFiGAN takes, by hub name or path", "MODEL"),
+    }
+
+    @classmethod
+    def _try_vocoder(cls, job: Preparation) -> None:
+        from whisper_train.families.voice.vocoders import HifiGan
+
+        if name := job.flags.get("vocoder"):
+            HifiGan(name, cls.frames_for(job))
+
+    @classmethod
+    def create(cls, job: Preparation) -> Self:
+        cls._try_vocoder(job)
+        return super().create(job)
+
+    @classmethod
+    def check_unchanged(cls, job: Preparation) -> None:
+        super().check_unchanged(job)
+        cls._try_vocoder(job)
 
     def encode(self, audio: Audio) -> NDArray[Any]:
         from whisper_train.codecs.spectra import MelSettings

@@ -69,6 +69,8 @@ class Preparation:
     clips: Callable[[float], Iterator[tuple[Audio, str | None]]]  # that many seconds of training audio, with speakers
     has_label: Callable[[str], bool]  # whether any sample has a label of that name
     lacks_text: bool  # whether shards that are already written may have samples without text
+    labelled_clips: Callable[[float], Iterator["Clip"]] = lambda _: iter(())  # as `clips`, with all their labels
+    label_values: Callable[[str], set[str]] = lambda _: set()  # those that a label has, in any split
 
 # %% ../../../nbs/columns/base/column.ipynb #bc17f717
 class Column:

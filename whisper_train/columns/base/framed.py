@@ -6,14 +6,41 @@
 __all__ = ['FramedColumn']
 
 # %% ../../../nbs/columns/base/framed.ipynb #7ff05b6b
-from typing import Self
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import TYPE_CHECKING, Self
 
 from .column import Column, Flags, Preparation, Record, known_columns, origin
 from ...support import console
 from ...support.errors import UserError
 from ...support.settings import flag_of
 
+if TYPE_CHECKING:
+    from whisper_train.codecs.spectra import MelSettings
+
 # %% ../../../nbs/columns/base/framed.ipynb #9c7657f4
+def _frames_among(records: Mapping[str, Record]) -> "MelSettings | None":
+    from whisper_train.codecs.spectra import MelSettings
+
+    framed = (name for name, column in known_columns().items() if issubclass(column, FramedColumn))
+    return next((MelSettings.of(records[name]) for name in framed if name in records), None)
+
+# %% ../../../nbs/columns/base/framed.ipynb #d3135c3f
+def _asked_for(job: Preparation) -> dict[str, "MelSettings"]:
+    """The frames that the flags ask for, by the words that ask."""
+    from whisper_train.codecs.spectra import NAMED_FRAMES
+    from whisper_train.families.voice.vocoders import settings_of
+
+    asked = {}
+    if name := job.flags.get("frames"):
+        asked[f"--frames {name}"] = NAMED_FRAMES[name]
+    if name := job.flags.get("vocoder"):
+        asked[f"--vocoder {name}"] = settings_of(name)
+    if like := _frames_among(job.given):
+        asked[f"--like {job.flags.get('like')}"] = like
+    return asked
+
+# %% ../../../nbs/columns/base/framed.ipynb #5c8acf9c
 class FramedColumn(Column):
     """Its record holds the dataset's `MelSettings`."""
 
@@ -23,18 +50,23 @@ class FramedColumn(Column):
             raise UserError(f"{typed[0]} is for the column {cls.name}, which is not asked for.", "Add --for acoustic.")
 
     @classmethod
-    def new_record(cls, job: Preparation) -> Record:
+    def frames_for(cls, job: Preparation) -> "MelSettings":
+        """The dataset's frames. Raises `UserError` if the flags disagree with it, or with each other."""
         from whisper_train.codecs.spectra import MelSettings
-        from whisper_train.families.voice.vocoders import settings_of
 
-        records, vocoder = {**job.given, **job.existing}, job.flags["vocoder"]
-        framed = [name for name, column in known_columns().items() if issubclass(column, FramedColumn)]
-        earlier = next((MelSettings.of(records[name]) for name in framed if name in records), None)
-        settings = settings_of(vocoder) if vocoder else earlier or MelSettings()
-        if earlier and earlier != settings:
-            problem = f"{job.flags['like'] or job.root} has other mel frames than {vocoder} takes."
-            raise UserError(problem, "Give a new folder, without --like.")
-        return settings.record(cls.kinds[0] if cls.kinds else cls.name)
+        asked, held = _asked_for(job), _frames_among(job.existing)
+        for (first, one), (second, other) in pairwise(asked.items()):
+            if differences := one.differences(other):
+                raise UserError(f"{first} asks for other mel frames than {second}: {differences}.", "Give one of them.")
+        for words, settings in asked.items():
+            if held and (differences := settings.differences(held)):
+                problem = f"{words} asks for other mel frames than {job.root} has: {differences}."
+                raise UserError(problem, f"Leave it out, or give {job.root} as SOURCE and a new folder as DATA.")
+        return held or next(iter(asked.values()), MelSettings())
+
+    @classmethod
+    def new_record(cls, job: Preparation) -> Record:
+        return cls.frames_for(job).record(cls.kinds[0] if cls.kinds else cls.name)
 
     @classmethod
     def create(cls, job: Preparation) -> Self:
@@ -44,6 +76,7 @@ class FramedColumn(Column):
 
     @classmethod
     def check_unchanged(cls, job: Preparation) -> None:
-        if (model := cls.new_record(job).get("model")) and model != job.existing[cls.name].get("model"):
+        record = cls.new_record(job)  # which refuses flags that ask for other frames
+        if (model := record.get("model")) and model != job.existing[cls.name].get("model"):
             problem = f"{job.root} already holds {cls.name} of another origin."
             raise UserError(problem, f"Give {job.root} as SOURCE and a new folder as DATA.")

@@ -8,7 +8,7 @@ __all__ = ['EDGES', 'Report', 'check', 'store_indexes']
 # %% ../../../nbs/workflows/check/dataset.ipynb #efdb7113
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -26,6 +26,8 @@ from ...data.shards import index
 from ...support import console, remote
 from ...support.errors import UserError
 from ...support.parallel import each_in_order
+from ...text.durations import tagged
+from ...text.languages import base_code
 from .shard import Columns, Facts, inspect_shard
 
 EDGES = (0.5, 1, 2, 4, 8, 15, 30)  # of the histogram of lengths, in seconds
@@ -124,6 +126,17 @@ def _count_problems(name: str, split: Split, hashes: NDArray[np.uint64], faults:
         detail = f"it lists {split.samples:,} samples, and the shards of {name} hold {len(hashes):,}"
         yield Problem("missing_member", split.root, detail)
 
+# %% ../../../nbs/workflows/check/dataset.ipynb #0d5c5afb
+def _unseen_phonemes(used: Mapping[str, set[tuple[str, str]]]) -> Iterator[Problem]:
+    """Those of other splits that training lacks. A model has no row for them, so it skips their clips."""
+    tags = len({base_code(language) for _, language in used.get("train", ())} - {""}) > 1
+    names = {split: {tagged([each], language * tags)[0] for each, language in own} for split, own in used.items()}
+    for split, own in names.items():
+        if names.get("train") and (unseen := sorted(own - names["train"])):
+            yield Problem(
+                "unseen_phonemes", split, f"no training clip has {' '.join(unseen[:40])}, so clips with one are skipped"
+            )
+
 # %% ../../../nbs/workflows/check/dataset.ipynb #0d76593a
 def check(sources: Sources, columns: Columns | None = None) -> Report:
     """Read all of `sources`. `columns` check the arrays, and are by default the package's."""
@@ -132,6 +145,7 @@ def check(sources: Sources, columns: Columns | None = None) -> Report:
     report.problems += _model_problems([split for _, split in splits])
     sounds: dict[int, tuple[str, str]] = {}  # outside training only, which keeps this small
     characters, done = {name: set[str]() for name in report.splits}, 0
+    phonemes = {name: set[tuple[str, str]]() for name in report.splits}  # each with its language
     with console.Progress("checking shards", sum(len(split.shards) for _, split in splits)) as progress:
         for name, split in splits:
             hashes, faults, shards = [], [], [replace(split, shards=[shard]) for shard in split.shards]
@@ -141,6 +155,9 @@ def check(sources: Sources, columns: Columns | None = None) -> Report:
                 for key, facts in samples.items():
                     report.add(name, facts)
                     characters[name].update(facts.text or "")
+                    phonemes[name].update(
+                        (each, str(facts.language or "")) for each in facts.phonemes.split() if facts.timed
+                    )
                     if facts.sound is not None:
                         other, twin = (sounds.get if name == "train" else sounds.setdefault)(facts.sound, (name, key))
                         if other != name:
@@ -152,6 +169,7 @@ def check(sources: Sources, columns: Columns | None = None) -> Report:
         if characters.get("train") and (unseen := used - characters["train"]):
             detail = f"no training text has {' '.join(map(repr, sorted(unseen)[:40]))}"
             report.problems.append(Problem("unseen_characters", name, detail))
+    report.problems += _unseen_phonemes(phonemes)
     return report
 
 # %% ../../../nbs/workflows/check/dataset.ipynb #c1e02a2e

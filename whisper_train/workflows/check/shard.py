@@ -39,6 +39,8 @@ class Facts:
     speaker: str | None = None
     language: str | None = None
     text_source: str | None = None
+    phonemes: str = ""  # or, where it has no durations, the reason
+    timed: bool = False
     sound: int | None = None  # a hash of the audio, or failing that of its tokens
     parts: set[tuple[str, str]] = field(default_factory=set)  # the folder and kind of each member
 
@@ -63,6 +65,7 @@ def _decode_into(facts: Facts, member: Member, split: Split, columns: Columns) -
         declared.check(value, split.makers.get(column, {}))
         if (rate := split.rate(column)) and value.ndim and not facts.seconds:
             facts.seconds = value.shape[-1] / rate
+        facts.timed |= column == "durations" and bool(value.size)
         if declared.identifies_audio and facts.sound is None:
             facts.sound = xxh3_64_intdigest(member.data)
     elif member.field == "json":
@@ -72,6 +75,8 @@ def _decode_into(facts: Facts, member: Member, split: Split, columns: Columns) -
             except BadSample:
                 if name == "text" and split.schema.text_field and facts.text is None:
                     facts.text = ""
+    elif isinstance(value, str) and column == "phonemes":
+        facts.phonemes = value
     elif isinstance(value, str) and fields_of("text", [member.field], split.schema.text_field):
         facts.text = value
     return []

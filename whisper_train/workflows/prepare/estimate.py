@@ -16,8 +16,8 @@ from ...corpora.recordings import Recording
 from ...data.shards.index import hash_key
 from ...support import console
 from ...support.errors import UserError
-from ...support.parallel import batches_of, cores
-from .jobs import Worker, one_thread_each
+from ...support.parallel import batches_of, cores, one_thread_each
+from .jobs import Worker
 from .sidecars import ShardClips, extract
 from .worklist import in_reading_order
 from .writer import stored_samples

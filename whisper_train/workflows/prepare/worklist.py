@@ -179,9 +179,9 @@ def finish(store: Store, worklist: Worklist) -> list[Problem]:
         store.write_lines(SOURCES, list(ledger.values()))
     if worklist.jobs:
         store.write(manifest.NAME, json.dumps(record | {"splits": splits}, indent=1).encode() + b"\n")
-    if worklist.source != located(store.root):
+    if (adds_audio := worklist.source != located(store.root)) or rejected:
         # Recordings are all looked at again, so their old entries go. Shards that were borrowed before are not.
-        keep_all = record.get("borrowed") and record["splits"]
+        keep_all = not adds_audio or (record.get("borrowed") and record["splits"])
         lines = [line for line in store.read_lines(REJECTED) or [] if keep_all or line.get("source") != worklist.source]
         if lines := lines + [asdict(problem) | {"source": worklist.source} for problem in rejected]:
             store.write_lines(REJECTED, list({json.dumps(line): line for line in lines}.values()))
