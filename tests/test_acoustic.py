@@ -120,7 +120,7 @@ def test_durations_come_from_textgrids_or_from_a_ctc_run():
         grid.addTier(textgrid.IntervalTier("words", [(0.1, 0.8, "ša")], 0, 0.9))
         grid.addTier(textgrid.IntervalTier("phones", [(0.1, 0.3, "ʃ"), (0.3, 0.8, "a")], 0, 0.9))
         grid.save(f"grids/{name}.TextGrid", form, True)
-    assert "--align RUN" in refused("prepare", "in", "data", "--for", "acoustic")
+    assert "--transcribe small" in refused("prepare", "in", "data", "--for", "acoustic")
     run("prepare", "in", "data", "--for", "acoustic", "--textgrids", "grids")
     assert [(each["phonemes"], each["durations"].tolist()) for each in columns("data").values()] == [
         ("SP ʃ a SP", [9, 17, 43, 9])

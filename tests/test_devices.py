@@ -36,6 +36,9 @@ TASKS = {
     "probe group-norm --head ctc": "tokens",
     "probe tiny-whisper --head verify --upstream-lr-scale 0.1": "tokens",
     "acoustic micro": "frames",
+    "acoustic micro --architecture speech": "frames",
+    "variance micro": "frames",
+    "vocoder micro": "frames",
 }
 # torch's CTC loss copies its targets and lengths to a CUDA device by itself, with blocking copies.
 CTC_WAITS = ["a blocking copy to the device", "_ctc_loss", "_ctc_loss_backward"]

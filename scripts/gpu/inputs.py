@@ -51,6 +51,7 @@ def main() -> None:
     shutil.copy(PACK / "clips" / clips[0]["file_name"], "clip.flac")
     notes = {"ph_seq": "t e a", "ph_dur": "0.1 0.3 0.4", "f0_seq": "200 220 240", "f0_timestep": "0.4"}
     Path("song.ds").write_text(json.dumps([notes]))
+    Path("phonemes.ds").write_text(json.dumps([{"ph_seq": notes["ph_seq"]}]))
 
 
 if __name__ == "__main__":

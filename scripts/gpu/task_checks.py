@@ -39,6 +39,7 @@ class Variant:
 SPEAK = "infer {run} clip.flac --device {device} -o {run}.wav"
 SAY = "say hello --t2s {run} --s2a runs/s2a-reference/last.ckpt --device {device} -o {run}.wav"
 SING = "infer {run} song.ds --device {device} -o {run}.wav"
+FILL = "infer {run} phonemes.ds --device {device}"
 FEATURES = "infer {run} clip.flac --device {device} -o {run}.npy"
 TOKENISE = "prepare tokens {run}-tokens --extract stoks --semantic {run}"
 S2A = Variant("s2a", "s2a micro --depth 2 --heads 2", infer=SPEAK, evaluate="--recogniser none --limit 8")
@@ -50,6 +51,9 @@ OTHERS = [
     Variant("pretrain-tera", "pretrain tera --size micro", infer=FEATURES),
     Variant("probe-classify", "probe wav2vec --label speaker", flags="--lr0 3e-4"),
     Variant("acoustic", "acoustic micro", "frames", infer=SING, draws=True),
+    Variant("acoustic-speech", "acoustic micro --architecture speech", "frames", infer=SING, draws=True),
+    Variant("variance", "variance micro", "frames", "--tunables '--dropout 0'", infer=FILL),
+    Variant("vocoder", "vocoder micro", "frames", "--tunables '--adversarial-from 4'", infer=SPEAK, draws=True),
     Variant("ctc-gru", "ctc micro --architecture gru", flags=NO_DRAWS),
     Variant("pretrain-apc", "pretrain apc --size micro", infer=FEATURES),
     Variant("probe-ctc", "probe wav2vec --head ctc", draws=True),

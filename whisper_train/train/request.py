@@ -100,8 +100,9 @@ def identify(request: Request, dataset: object, fingerprint: str, steps: int, we
     tunables = {name: value for name, value in request.tunable_values.items() if name not in FIELDS}
     data, model = request.data_arguments, request.model_arguments
     if isinstance(dataset, Shards):
-        data = {name: value for name, value in data.items() if not _is_location(value, dataset)}
-        model = {name: value for name, value in model.items() if name not in dataset.info.get("inert_arguments", ())}
+        inert = dataset.info.get("inert_arguments", ())
+        data = {name: value for name, value in data.items() if name not in inert and not _is_location(value, dataset)}
+        model = {name: value for name, value in model.items() if name not in inert}
     for part, values in (("model", model), ("tunable", tunables), ("data", data)):
         own = _without(as_plain(request.task.added_arguments), as_plain(values))
         fixed |= {f"{part} {flag_of(name)}": value for name, value in own.items()}

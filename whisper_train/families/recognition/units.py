@@ -7,19 +7,17 @@ __all__ = ['Kind', 'Words', 'WORD_START', 'read_lexicon', 'written', 'Units']
 
 # %% ../../../nbs/families/recognition/units.ipynb #67ca5209
 import io
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal
 
 from ..common import NO_TEXT
 from .ctc import frames_needed
 from ...scoring.error_rates import normalise
 from ...support.errors import BadSample, UserError, first_line, require
-from ...support.reading import read_text
 from ...text import spelling
+from ...text.word_lists import pronunciations
 
 Kind = Literal["characters", "phonemes", "sentencepiece"]
 Words = list[tuple[str, list[str]]]  # each word with its symbols
@@ -32,22 +30,10 @@ def read_lexicon(path: str, keeps_spelling: bool = False, dotless: bool = False)
     Words are folded as in the score. With `keeps_spelling`, those that only folding makes the same are also kept apart.
     """
     lexicon, exact = dict[str, str](), dict[str, str]()
-    for number, line in enumerate(read_text(Path(path)).split("\n"), 1):
-        if not line.strip() or line.lstrip().startswith((";;;", "# ")):
-            continue
-        word, *phonemes = line.partition(" # ")[0].split()
-        while phonemes and re.fullmatch(r"\d+\.\d+|1", phonemes[0]):  # a pronunciation's chances
-            del phonemes[0]
-        is_csv = re.search(r"\w[,;|]\w", word) or any(re.search(r'^"\w|\w[,;"]$|^[-*]$', each) for each in phonemes)
-        if not phonemes or is_csv:
-            problem = f"{path}, line {number}, is not a word and its phonemes."
-            raise UserError(problem, "Separate them by spaces or a tab: seven S EH V AH N")
-        word = re.sub(r"\(\d+\)$", "", word)
+    for word, phonemes in pronunciations(path):
         lexicon.setdefault(normalise(word), " ".join(phonemes))
         if keeps_spelling:
             exact.setdefault(spelling.spelt(word, dotless), " ".join(phonemes))
-    if not lexicon:
-        raise UserError(f"{path} is empty.", "Write a word and its phonemes on each line.")
     return lexicon | exact
 
 # %% ../../../nbs/families/recognition/units.ipynb #05b3323d
