@@ -8,22 +8,31 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import runpy
 import signal
 import sys
 from pathlib import Path
 
+import whisper_train
+from whisper_train.support.stand_ins import without_torchmetrics
+
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # the command sets it before it imports torch, which is too late here
+with without_torchmetrics():
+    importlib.import_module("whisper_train.train.fit")
+own = [each.name for each in pkgutil.walk_packages(whisper_train.__path__, "whisper_train.") if "._" not in each.name]
 for name in (
+    "av",
+    "jiwer",
+    "PIL.Image",
     "torch._dynamo",
-    "lightning.pytorch",
     "webdataset",
     "transformers.models.whisper.modeling_whisper",
     "transformers.pipelines",
-    "whisper_train.train.fit",
-    "whisper_train.workflows.prepare.dataset",
+    *own,
 ):
     importlib.import_module(name)
+sys.modules["whisper_train.support.reading"].decode_text(b"[train]", "a file")  # which loads the detector's tables
 gc.freeze()
 
 for line in sys.stdin:

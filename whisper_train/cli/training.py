@@ -17,6 +17,7 @@ from ..support import console
 from ..support.collector import collector_paused
 from ..support.parser import PROGRAM, Parser, Result, command_parser
 from ..support.settings import FIELDS, convert, flag_of
+from ..support.stand_ins import without_torchmetrics
 
 # %% ../../nbs/cli/training.ipynb #ebb10d53
 def training_parser(epilog: str = "") -> Parser:
@@ -62,7 +63,7 @@ def train(words: Sequence[str], epilog: str = "") -> Result:
     if isinstance(request, str):
         print(request)
         return None, 0
-    with collector_paused():
+    with collector_paused(), without_torchmetrics():
         from whisper_train.train.fit import fit
 
         gc.freeze()  # the libraries stay for good, so later collections and the exit need not look at them
