@@ -12,6 +12,7 @@ from test_acoustic import singer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ELSEWHERE = ("collabora/", "cv-corpus", "audiobook.mp3", "RUN")  # these need the hub or a corpus, and have other tests
+VOICE = "anna"  # test_voice.py gives the commands that name it
 
 
 def commands(page):
@@ -24,7 +25,7 @@ def commands(page):
 
 def follow(page, whisper=None, **replaced):
     """Run the page's commands in order. `replaced` gives the flags another value, or with None takes them out."""
-    for words in commands(page):
+    for words in (each for each in commands(page) if VOICE not in each):
         for name, value in replaced.items():
             if (flag := f"--{name}") in words:
                 place = words.index(flag)
@@ -81,7 +82,10 @@ def test_the_page_on_encoders():
 
 def test_the_page_on_the_acoustic_model():
     singer("my-singer", [f"{name},s a,0.3 0.6" for name in "abcd"])
-    notes = {"ph_seq": "s a", "ph_dur": "0.2 0.4", "f0_seq": "200 220 240", "f0_timestep": "0.3"}
+    notes = {
+        "ph_seq": "s a",
+        "ph_dur": "0.2 0.4",
+    }
     Path("song.ds").write_text(json.dumps([notes]))
     follow("docs/acoustic.md")
     assert Path("song.wav").stat().st_size > 1000

@@ -99,7 +99,7 @@ def test_every_notebook_explains_and_has_an_example_that_asserts():
         links = re.findall(r"\]\((?!http)([^)#]+)", "".join(prose))
         faults += [f"{path} links to {link}" for link in links if not (path.parent / link).exists()]
         faults += [f"{path} has under 30 words"] * (len(re.findall(r"\w+", " ".join(prose))) < 30)
-        faults += [f"{path} asserts nothing"] * (not re.search(r"assert|test_(eq|fail)\(", "".join(examples)))
+        faults += [f"{path} asserts nothing"] * (not re.search(r"assert|test_(eq|close|fail)\(", "".join(examples)))
     assert faults == []
 
 

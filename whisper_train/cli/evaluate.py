@@ -9,7 +9,14 @@ __all__ = ['evaluate']
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .models import DEVICE_HELP, OVERWRITE_HELP, RUN_HELP, open_model, read_with_options
+from whisper_train.cli.models import (
+    DEVICE_HELP,
+    OVERWRITE_HELP,
+    RUN_HELP,
+    open_model,
+    read_for_voice,
+    read_with_options,
+)
 from ..contract.metrics import Metric, metric_of
 from ..data.datasets.manifest import SPLITS
 from ..support import console
@@ -20,7 +27,7 @@ def _parser() -> Parser:
     epilog = "With a RUN, --help also lists the flags of its task, such as --beam-size."
     parser = command_parser(evaluate, epilog=epilog)
     add = parser.add_argument
-    add("run", metavar="RUN", help=RUN_HELP)
+    add("run", metavar="RUN", help=f"a voice, {RUN_HELP}")
     add("--input-dir", help="the data and its arguments; by default the run's")
     add("--split", choices=SPLITS, help="by default test, or else validation")
     limit = "score a fixed part of about this many samples; by default all, and 50 for generated speech"
@@ -33,12 +40,16 @@ def _parser() -> Parser:
     add("-o", "--output", metavar="FILE", help=output)
     add("--overwrite", action="store_true", help=OVERWRITE_HELP)
     add("--device", help=DEVICE_HELP)
-    add = parser.add_argument_group("generated speech, for s2a and t2s").add_argument
+    add = parser.add_argument_group("generated speech, for a voice, s2a and t2s").add_argument
     add("--s2a", metavar="RUN", help="what makes a t2s model heard")
     add("--t2s", metavar="RUN", help="generate from the text, and not from the recording's semantic tokens")
-    recogniser = "a Whisper, a run of ctc or whisper, or none (default: openai/whisper-base)"
+    recogniser = "a Whisper, a run of ctc or whisper, or none (default: whisper-base, and for a voice whisper-small)"
     add("--recogniser", metavar="MODEL", help=recogniser)
-    add("--speaker-model", metavar="MODEL", help="for speaker similarity; by default the dataset's")
+    add(
+        "--speaker-model",
+        metavar="MODEL",
+        help="for speaker similarity; by default the dataset's, and for a voice ECAPA",
+    )
     parser.phrases = {"--input-dir"}
     return parser
 
@@ -56,7 +67,9 @@ def _lines(title: str, result: Mapping[str, Any], declared: Mapping[str, Metric]
     for name in metrics:
         ends = " to ".join(figure(name, end) for end in result["intervals"].get(name, []))
         lines.append(f"{name:<{width}} {figure(name, result[name]):>8}" + (f"  (95% interval {ends})" if ends else ""))
-    lines += [f"{name:<{width}} {result[name]}" for name in ("normalizer", "recogniser") if name in result]
+    lines += [
+        f"{name:<{width}} {result[name]}" for name in ("normalizer", "recogniser", "speaker_model") if name in result
+    ]
     if len(speakers := result["speakers"]) > 1 and result["intervals"]:
         first = next(name for name in next(iter(speakers.values())) if name != "samples")
         highest_first = metric_of(first, declared).lower_is_better is not False
@@ -68,15 +81,18 @@ def _lines(title: str, result: Mapping[str, Any], declared: Mapping[str, Metric]
 # %% ../../nbs/cli/evaluate.ipynb #6622089d
 def evaluate(words: Sequence[str]) -> Result:
     """Score a trained model on a split."""
-    opened = open_model(parser := _parser(), words)
-    arguments = read_with_options(parser, words, opened.model, "score", "summarise", "adjust")
+    if not (arguments := read_for_voice(parser := _parser(), words)):
+        opened = open_model(parser, words)
+        arguments = {"run": opened} | read_with_options(parser, words, opened.model, "score", "summarise", "adjust")
     from whisper_train.workflows.evaluate import evaluate
+    from whisper_train.workflows.voice.judging import METRICS
 
-    result = evaluate(opened, **arguments)
+    result = evaluate(**arguments)
+    declared = METRICS if isinstance(arguments["run"], str) else arguments["run"].task.metrics
     if result["step"] is not None:
         console.say(f"The weights are those of step {result['step']:,}.")
     for title, each in result.get("sets", {result["split"]: result}).items():
-        console.say("\n".join(_lines(title, each, opened.task.metrics)))
+        console.say("\n".join(_lines(title, each, declared)))
     if result["utterances"]:
         console.say(f"Each utterance, the worst first: {result['utterances']}")
     return result, 0

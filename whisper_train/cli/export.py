@@ -8,7 +8,7 @@ __all__ = ['export']
 # %% ../../nbs/cli/export.ipynb #2af75aab
 from collections.abc import Sequence
 
-from .models import OVERWRITE_HELP, RUN_HELP, open_model, read_with_options
+from .models import OVERWRITE_HELP, RUN_HELP, open_model, read_for_voice, read_with_options
 from ..support import console
 from ..support.parser import Parser, Result, command_parser
 
@@ -16,9 +16,13 @@ from ..support.parser import Parser, Result, command_parser
 def _parser() -> Parser:
     parser = command_parser(export, epilog="With a RUN, --help also lists the flags of its task.")
     add = parser.add_argument
-    add("run", metavar="RUN", help=RUN_HELP)
+    add("run", metavar="RUN", help=f"a voice, {RUN_HELP}")
     add("out", metavar="OUT", help="a new folder, or a file for a format that is one file")
-    add("--format", default="safetensors", help="safetensors (the default) suits any task; a model may have others")
+    add(
+        "--format",
+        default="safetensors",
+        help="safetensors (the default) suits any task; a voice has onnx, and a model may have others",
+    )
     add("--ema", action="store_true", help="take the moving average that --ema-decay kept")
     add("--average", type=int, metavar="N", help="take the mean of the run's N best checkpoints")
     add("--overwrite", action="store_true", help=OVERWRITE_HELP)
@@ -28,11 +32,12 @@ def _parser() -> Parser:
 # %% ../../nbs/cli/export.ipynb #3b025d21
 def export(words: Sequence[str]) -> Result:
     """Write a trained model to hand on, or for another program."""
-    opened = open_model(parser := _parser(), words, device="cpu")
-    arguments = read_with_options(parser, words, opened.model, "export", "adjust")
+    if not (arguments := read_for_voice(parser := _parser(), words)):
+        opened = open_model(parser, words, device="cpu")
+        arguments = {"run": opened} | read_with_options(parser, words, opened.model, "export", "adjust")
     from whisper_train.workflows.export import export
 
-    result = export(opened, **arguments)
+    result = export(**arguments)
     steps = ", ".join(f"{step:,}" for step in result["steps"])
     console.say(f"Wrote {result['output']}" + f", from the weights of step {steps}" * bool(steps) + ".")
     if result["pushed"]:

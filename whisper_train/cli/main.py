@@ -27,6 +27,7 @@ from .infer import infer
 from .prepare import prepare
 from .say import say
 from .sweep import sweep
+from .voice import voice
 from .watch import dashboard, report
 from ..support import console
 from ..support.errors import Failure, UserError, suggest
@@ -35,7 +36,7 @@ from ..support.parser import PROGRAM, Result
 from ..support.quiet import quiet_libraries
 
 # %% ../../nbs/cli/main.ipynb #b515fc5d
-_NAMED = prepare, check, show, batch, evaluate, infer, say, export, report, dashboard, sweep
+_NAMED = voice, prepare, check, show, batch, evaluate, infer, say, export, report, dashboard, sweep
 COMMANDS: dict[str, Callable[[Sequence[str]], Result]] = {command.__name__: command for command in _NAMED}
 
 # %% ../../nbs/cli/main.ipynb #fac5433f

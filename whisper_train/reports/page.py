@@ -41,12 +41,12 @@ def plot(title: str, traces: Sequence[Mapping[str, Any]], **layout: Any) -> str:
     return f'<div class="plot" data-figure="{escape(figure)}"></div>'
 
 # %% ../../nbs/reports/page.ipynb #5501296c
-def render_page(title: str, body: str) -> bytes:
-    """A whole page around `body`."""
+def render_page(title: str, body: str, charts: bool = True) -> bytes:
+    """A whole page around `body`. Without `charts` it has no script."""
     assets, plotly = resources.files("whisper_train") / "assets", util.find_spec("plotly")
     if not plotly or not plotly.origin:
         raise UserError("a report needs plotly.", "Install it with: pip install plotly")
-    scripts = Path(plotly.origin).with_name("package_data") / "plotly.min.js", assets / "report.js"
+    scripts = (Path(plotly.origin).with_name("package_data") / "plotly.min.js", assets / "report.js") if charts else ()
     page = (
         f"{_START}<title>{escape(title)}</title><style>{(assets / 'report.css').read_text('utf-8')}</style>"
         f"<h1>{escape(title)}</h1>{body}" + "".join(f"<script>{each.read_text('utf-8')}</script>" for each in scripts)

@@ -154,6 +154,7 @@ def intervals(rows: list[Row]) -> dict[str, list[float]]:
     for name in pairs_of(rows[0]) if rows else ():
         pairs, rng = np.array([row.get(name, (0, 0)) for row in rows], float), np.random.default_rng(0)
         totals = np.stack([pairs[rng.integers(len(pairs), size=len(pairs))].sum(axis=0) for _ in range(RESAMPLES)])
+        totals = totals[totals[:, 1] > 0] if totals[:, 1].any() else totals  # a draw in which no row has this metric
         result[name] = np.quantile(totals[:, 0] / totals[:, 1].clip(min=1), [0.025, 0.975]).tolist()
         if not pairs[:, 0].any():
             result[name] = [0, min(1, 3 / len(pairs))]

@@ -26,7 +26,11 @@ class StopRequest:
             self.number, self._since = number, time.monotonic()
         # Sooner than a second after the first, it is a launcher passing that one on.
         elif number == signal.SIGINT and time.monotonic() > self._since + 1:
-            os._exit(128 + number)
+            self.give_up(number)
+
+    def give_up(self, number: int) -> None:
+        """What a second Ctrl-C does."""
+        os._exit(128 + number)
 
     def __call__(self) -> bool:
         return bool(self.number)

@@ -31,6 +31,7 @@ from ..data.order.batching import Batching, Share
 from ..runs.checkpoint import LAST
 from ..runs.folder import folder_of, read_config, working_directory
 from ..runs.transfer import differing_columns
+from ..runs.voices import is_voice
 from whisper_train.scoring.totals import (
     Options,
     Ratios,
@@ -48,11 +49,12 @@ from ..support.guard import paths_in
 from ..support.parallel import cores, exit_with_parent
 from ..support.quiet import quiet_libraries
 from ..support.seeding import seed_everything
-from ..support.settings import words_of
+from ..support.settings import flag_of, words_of
 from .generated_speech import speech_judge
 from .models import OpenModel, Run, choose_device
 from .request import data_arguments
 from .results import EVALUATION, Results
+from .voice.judging import evaluate_voice
 
 # %% ../../nbs/workflows/evaluate.ipynb #36eb8d3c
 @dataclass(frozen=True)
@@ -209,6 +211,20 @@ def evaluate(
     """Score a trained model on a split. A keyword is a flag of the command, and the result is what `--json` prints."""
     if min(batch_size, devices, 1 if limit is None else limit) < 1:
         raise UserError("--batch-size, --devices or --limit is under 1.", "Give at least 1.")
+    if is_voice(run):
+        if unknown := [
+            *(set(options) - {"recogniser", "speaker_model", "normalizer"}),
+            *["ema"] * ema,
+            *["devices"] * (devices > 1),
+        ]:
+            raise UserError(f"{flag_of(unknown[0])} does not go with a voice.", "Leave it out.")
+        where: dict[str, Any] = {
+            "input_dir": input_dir,
+            "split": split,
+            "limit": limit,
+            "device": choose_device(device),
+        }
+        return evaluate_voice(str(run), output=output, overwrite=overwrite, **where, **options)
     opened, results, every_row = OpenModel.of(run, device, ema), dict[str, Any](), list[Row]()
     judge, others = speech_judge(opened, options)
     own, overall, adjustments = opened.deal(others, "score", "summarise", "adjust")

@@ -18,14 +18,18 @@ from typing import Any
 from torch import nn
 
 from ..contract.protocols import Exports, NamesExportFormats, offers
+from ..families.voice import onnx_export
+from ..families.voice.chain import Sound, Timing
 from ..runs import exports
 from ..runs.models import leave_out, training_only_parts
+from ..runs.voices import MODELS, VoiceRecord, is_voice
 from ..support import console
 from ..support.errors import Failure, UserError, first_line, require, suggest
 from ..support.files import explained_write
 from ..support.guard import Guard, Kind
 from ..support.settings import flag_of
 from .models import OpenModel, Run
+from .voice.speaking import Voice
 
 OURS, EXPORT = "safetensors", Kind("an export")
 # The formats of a model that has `export` and no `export_formats`.
@@ -74,6 +78,23 @@ def _write(write: Callable[[Path], None], path: Path, guard: Guard) -> None:
             with open(made, "rb") as source, guard.write(path, EXPORT) as file:
                 shutil.copyfileobj(source, file)
 
+# %% ../../nbs/workflows/export.ipynb #c8ba22f1
+def _export_voice(folder: str, path: Path, format: str, overwrite: bool) -> None:
+    """As ONNX, or as a voice whose three models are exports."""
+    if format not in (OURS, "onnx"):
+        raise UserError(f"a voice cannot be exported as {format}.", suggest(format, (OURS, "onnx")))
+    (guard := Guard([folder], overwrite)).check_folder(path)
+    voice = Voice(folder)
+    with guard.write_folder(path) as made:
+        if format == OURS:
+            for task in MODELS:
+                export(os.path.join(folder, task), made / task)
+            VoiceRecord(done=list(MODELS)).write(made)
+        else:
+            halves = Timing(voice.variance), Sound(voice.variance, voice.acoustic, voice.vocoder)
+            onnx_export.write_graphs(*halves, voice.reader.about, made)
+            onnx_export.write_reader(voice.reader.about, made)
+
 # %% ../../nbs/workflows/export.ipynb #2382d832
 def export(
     run: Run,
@@ -87,6 +108,11 @@ def export(
     **options: Any,
 ) -> dict[str, Any]:
     """Write a trained model to `out`. A keyword is a flag of the command, and the result is what `--json` prints."""
+    if is_voice(run):
+        if typed := [*options, *["ema"] * ema, *["average"] * (average is not None)]:
+            raise UserError(f"{flag_of(typed[0])} does not go with a voice.", "Leave it out.")
+        _export_voice(str(run), path := Path(out), format, overwrite)
+        return {"output": str(path), "format": format, "steps": [], "pushed": _push(path, push) if push else None}
     opened, path = OpenModel.of(run, "cpu", ema), Path(out)
     model, task, changes = opened.model, opened.task, ["with its moving average"] * opened.ema
     own, adjustments = opened.deal(options, "export", "adjust")

@@ -20,6 +20,7 @@ from ..contract.task import Task
 from ..nn.devices import best_device, keep_freed_memory, set_up
 from ..runs.checkpoint import LAST, Checkpoint
 from ..runs.models import read_stored, rebuild
+from ..runs.voices import MODELS, is_voice
 from ..support import console
 from ..support.errors import UserError, first_line, suggest
 from ..support.guard import Guard
@@ -49,6 +50,11 @@ class OpenModel:
         """Load `run`, unless it is open already. `ema` takes the averaged weights."""
         if isinstance(run, OpenModel):
             return run
+        if is_voice(run):
+            remedy = "Speak with say --voice, or name one of its models: " + ", ".join(
+                os.path.join(str(run), each) for each in MODELS
+            )
+            raise UserError(f"{run} is a voice, which is three models.", remedy)
         keep_freed_memory()
         stored, device = read_stored(run), choose_device(device)
         if stored.get("global_step") == 0:

@@ -16,6 +16,7 @@ from pathlib import Path
 from ..contract.protocols import Row
 from ..runs.checkpoint import LAST
 from ..runs.folder import folder_of
+from ..runs.voices import is_voice
 from ..support import remote
 from ..support.files import write_json
 from ..support.guard import Guard, Kind
@@ -61,7 +62,7 @@ class Results:
                 file.writelines(lines)
             return str(Path(output))
         folder, listed = folder_of(self.run), dict[str, str]()
-        in_run = not remote.is_remote(folder) and os.path.exists(os.path.join(folder, LAST))
+        in_run = not remote.is_remote(folder) and (os.path.exists(os.path.join(folder, LAST)) or is_voice(folder))
         home = Path(folder if in_run else ".")
         with suppress(OSError, ValueError, TypeError):
             listed |= json.loads((home / LIST).read_bytes())
