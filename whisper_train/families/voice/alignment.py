@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Record', 'Labelled', 'FrontEnds', 'LEARNING_SECONDS', 'LITTLE_SECONDS', 'LONGEST_SECONDS', 'TOO_SHORT', 'NO_TEXT',
-           'TRANSCRIBE', 'LEAST_CONTRAST', 'SPREADS', 'LEAST_RATIO', 'stored_front_ends', 'new_front_ends',
-           'learn_timing', 'LearntTiming']
+           'TRANSCRIBE', 'LEAST_LIMIT', 'LEAST_CONTRAST', 'SPREADS', 'LEAST_RATIO', 'stored_front_ends',
+           'new_front_ends', 'learn_timing', 'LearntTiming']
 
 # %% ../../../nbs/families/voice/alignment.ipynb #d1e26ba2
 import json
@@ -35,6 +35,7 @@ LEARNING_SECONDS, LITTLE_SECONDS, LONGEST_SECONDS = 7200, 600, 30
 TOO_SHORT = "it is too short for its transcript, which is probably wrong"
 NO_TEXT = "it has no text to align"
 TRANSCRIBE = "Have Whisper write it: add --transcribe small to voice, or to a first prepare with --extract none."
+LEAST_LIMIT = 6  # a few phrases that are said over and over fit so well that a right one can be far above their median
 LEAST_CONTRAST = 1.5  # festvox-ru has 3.9, and 0.9 with its transcripts moved by a row
 SPREADS, LEAST_RATIO = 6, 2  # by how much a misfit must exceed the median: in standard deviations, and as a factor
 
@@ -106,7 +107,7 @@ def _most_misfit(aligner: Aligner, utterances: Sequence[Utterance]) -> float:
     """The limit for a right transcript, if most of `utterances` have one."""
     misfits = _misfits(aligner, utterances)
     spread = np.median(abs(misfits - np.median(misfits))) / 0.6745  # a standard deviation that outliers do not move
-    return float(max(np.median(misfits) + SPREADS * spread, LEAST_RATIO * np.median(misfits), 3))
+    return float(max(np.median(misfits) + SPREADS * spread, LEAST_RATIO * np.median(misfits), LEAST_LIMIT))
 
 # %% ../../../nbs/families/voice/alignment.ipynb #89883b56
 def _contrast(aligner: Aligner, utterances: Sequence[Utterance]) -> float:

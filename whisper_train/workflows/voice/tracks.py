@@ -30,13 +30,16 @@ from .plan import TRACKS, minutes_in
 POLL_SECONDS, TAIL_BYTES = 0.2, 20_000
 
 # %% ../../../nbs/workflows/voice/tracks.ipynb #dbdcbbec
-def position(run: Path) -> tuple[float, str]:
-    """The part of a run that is done, and its step and recent loss in words."""
+def position(run: Path, began: float) -> tuple[float, str]:
+    """The part of a run that is done, and its step and recent loss in words.
+
+    Until it has logged after the time `began`, its folder may still tell of an earlier, shorter schedule.
+    """
     with suppress(OSError, ValueError, UserError), open(run / METRICS, "rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
         rows = [json.loads(line) for line in file.read().split(b"\n")[1:-1]]
         losses = [row["train_loss"] for row in rows if row.get("train_loss") is not None][-5:]
-        if losses and (config := read_config(str(run))):
+        if losses and os.fstat(file.fileno()).st_mtime > began and (config := read_config(str(run))):
             step = rows[-1]["step"]
             return min(
                 1, step / Length.of(config).total
@@ -92,13 +95,17 @@ def train_tracks(
 ) -> int:
     """Train the models that are not `done`, and call `finish` for each. Gives the signal that stopped it, or 0."""
     waiting, running = [[task for task in track if task not in done] for track in TRACKS], dict[int, _Training]()
-    minutes = {task: minutes_in(own) or 1 for task, own in flags.items()}
+    minutes = {task: minutes_in(own) or 1 for task, own in flags.items() if task not in done}
+    began, first = time.time(), dict[str, float]()  # the least part of each run that was seen to be done
 
     def percent() -> float:
-        parts = (minutes[task] * (task in done or position(folder / task)[0]) for task in minutes)
-        return 100 * sum(parts) / sum(minutes.values())
+        """Of the work that was left to this command."""
+        parts = {task: part for task in minutes if (part := task in done or position(folder / task, began)[0])}
+        first.update({task: min(part, first.get(task, part)) for task, part in parts.items()})
+        gained = sum(minutes[task] * (part - first[task]) for task, part in parts.items())
+        return 100 * gained / max(1e-6, sum(minutes[task] * (1 - first.get(task, 0)) for task in minutes))
 
-    with _Stop() as stop, console.Progress("training", 100, min(99, int(percent())), unit="%") as progress:
+    with _Stop() as stop, console.Progress("training", 100, unit="%") as progress:
         try:
             while (running or any(waiting)) and not stop():
                 for track, tasks in enumerate(waiting):
@@ -108,8 +115,8 @@ def train_tracks(
                         finish(ended.run.name)
                     if track not in running and tasks:
                         running[track] = _Training(folder, task := tasks.pop(0), flags[task])
-                if progress.due:
-                    progress.update(percent(), "; ".join(position(each.run)[1] for each in running.values()))
+                if progress.due or len(first) < len(minutes):
+                    progress.update(percent(), "; ".join(position(each.run, began)[1] for each in running.values()))
                 time.sleep(POLL_SECONDS)
         finally:
             for each in running.values():
