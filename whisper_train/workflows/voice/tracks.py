@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...runs.folder import METRICS, read_config
-from ...runs.length import Length
+from ...runs.length import OPEN, Length
 from ...runs.voices import NAME
 from ...support import console
 from ...support.errors import Failure, UserError
@@ -40,10 +40,9 @@ def position(run: Path, began: float) -> tuple[float, str]:
         rows = [json.loads(line) for line in file.read().split(b"\n")[1:-1]]
         losses = [row["train_loss"] for row in rows if row.get("train_loss") is not None][-5:]
         if losses and os.fstat(file.fileno()).st_mtime > began and (config := read_config(str(run))):
-            step = rows[-1]["step"]
-            return min(
-                1, step / Length.of(config).total
-            ), f"{run.name} step {step:,} loss {sum(losses) / len(losses):.3f}"
+            step, total = rows[-1]["step"], Length.of(config).total
+            part = 0 if total >= OPEN else min(1, step / total)  # a time is only turned into steps after the first few
+            return part, f"{run.name} step {step:,} loss {sum(losses) / len(losses):.3f}"
     return 0, f"{run.name} starting"
 
 # %% ../../../nbs/workflows/voice/tracks.ipynb #032f2469
