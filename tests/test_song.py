@@ -28,7 +28,8 @@ def written(**row):
 
 def test_notes_and_lyrics_alone_are_sung_in_tune_and_in_time():
     synthetic_singer()
-    run("prepare", "singer", "data", "--for", "variance", "--frames", "diffsinger")
+    prepared = run("prepare", "singer", "data", "--for", "variance", "--frames", "diffsinger")
+    assert "--task 'variance --size micro'" in prepared.out
     train("variance micro", "data", steps=60)
     train("acoustic micro --architecture speech", "data", "--tunables", "--sampling-steps 2", "--lr0", 0.01, steps=25)
     assert stored("variance")["info"]["on_beat"] == ["SP", "a", "i", "u"]
