@@ -9,7 +9,7 @@ __all__ = ['StepSource', 'Batch', 'Step', 'transformed', 'LazyGenerator', 'stack
 import copy
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -169,6 +169,10 @@ class Feed(ABC):
             return run_workers(partial(_with_refusal, self._read_once, share), min(1, workers))
         numbers = range(1, self.steps_in(1) + 1)
         return self.steps(numbers, share, workers if len(numbers) > 32 else 0)
+
+    def samples_of(self, keys: Collection[str]) -> Iterator[tuple[str, Sample]]:
+        """The samples with these `keys` as they are stored, if the feed can look them up."""
+        return iter(())
 
     def part(self, fraction: float) -> "Feed":
         """A fixed `fraction` of a validation set whose size is known."""

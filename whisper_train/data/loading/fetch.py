@@ -9,7 +9,7 @@ __all__ = ['MAX_OPEN_FILES', 'MAX_MAPPED_SHARDS', 'Fetcher']
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -121,10 +121,15 @@ class Fetcher:
             )
         return self._mapped.get((source, shard))
 
+    def read_small(self, shards: Sequence[tuple[int, int]], rows: Sequence[int]) -> list[Sample] | None:
+        """What `read_all` gives, if the samples are small, in the page cache and without a fault."""
+        if not rows or not all(self._mapped.get(each) or self._map(*each) for each in set(shards)):
+            return None
+        return read_together(cast(list[MappedShard], list(map(self._mapped.get, shards))), rows, self._gatherer)
+
     def read_all(self, shards: Sequence[tuple[int, int]], rows: Sequence[int]) -> Sequence[Sample | BadSample]:
         """The sample in each of `rows`, of the (source, shard) beside it, or what is wrong with that sample."""
-        mapped = [own for each in shards if (own := self._mapped.get(each) or self._map(*each))]
-        if rows and len(mapped) == len(rows) and (samples := read_together(mapped, rows, self._gatherer)):
+        if samples := self.read_small(shards, rows):
             return samples
         results: list[Sample | BadSample] = []
         for shard, row in zip(shards, rows, strict=True):

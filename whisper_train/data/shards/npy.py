@@ -9,7 +9,9 @@ __all__ = ['USUAL_HEADER_BYTES', 'read_npy', 'view_arrays', 'write_npy']
 import io
 import math
 import warnings
+from collections.abc import Callable
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -65,13 +67,8 @@ def view_arrays(
         or list(described) != sizes.tolist()
     ):
         return None
-    values, firsts, ends = (
-        buffer.view(dtype),
-        (starts + USUAL_HEADER_BYTES) // dtype.itemsize,
-        (starts + sizes) // dtype.itemsize,
-    )
-    spans = zip(firsts.tolist(), ends.tolist(), shapes, strict=True)
-    return [values[first:end] if len(shape) == 1 else values[first:end].reshape(shape) for first, end, shape in spans]
+    view: Callable[..., NDArray[Any]] = np.ndarray
+    return list(map(view, shapes, dtypes, repeat(buffer), (starts + USUAL_HEADER_BYTES).tolist()))
 
 # %% ../../../nbs/data/shards/npy.ipynb #bfb91ee3
 def write_npy(array: NDArray[Any]) -> bytes:
