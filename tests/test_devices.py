@@ -30,6 +30,8 @@ TASKS = {
     "whisper tiny-whisper --method lora --lora-rank 2": "tokens",
     "ctc micro --subsampling 4": "tokens",
     "ctc --encoder layer-norm": "tokens",
+    "transducer micro --depth 1 --streaming --units characters": "tokens",
+    "seq2seq micro --depth 1 --units characters": "tokens",
     "pretrain tera --size micro": "tokens --crop-seconds 1",
     "pretrain apc --size micro": "tokens --crop-seconds 1",
     "pretrain distil --teacher group-norm": "tokens",
@@ -42,6 +44,10 @@ TASKS = {
 }
 # torch's CTC loss copies its targets and lengths to a CUDA device by itself, with blocking copies.
 CTC_WAITS = ["a blocking copy to the device", "_ctc_loss", "_ctc_loss_backward"]
+
+
+def has_ctc_loss(task):
+    return any(name in task for name in ("ctc", "transducer", "seq2seq"))
 
 
 @pytest.fixture(scope="module")
@@ -100,13 +106,13 @@ def test_a_step_has_its_kernels_on_mps_and_does_not_wait_for_cuda(task):
 
     with FakeGpu() as gpu:
         gpu.step(gpu.place(job.model), gpu.place(batch))
-    assert [wait.partition(",")[0] for wait in gpu.waits] == CTC_WAITS * ("ctc" in task), gpu.waits
+    assert [wait.partition(",")[0] for wait in gpu.waits] == CTC_WAITS * has_ctc_loss(task), gpu.waits
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.usefixtures("_beside_inputs")
-@pytest.mark.parametrize("task", [task for task in TASKS if "ctc" not in task])
+@pytest.mark.parametrize("task", [task for task in TASKS if not has_ctc_loss(task)])
 def test_a_real_gpu_is_not_waited_for(task):
     job, batches = job_and_batches(task, TASKS[task])
     model = job.model.cuda()

@@ -309,6 +309,11 @@ def test_every_command_that_a_message_gives_is_parsed_by_its_program(monkeypatch
                     )
         elif program == "tar":
             subprocess.run(["tar", *words], check=sys.platform == "linux")
+        elif program == "ffmpeg":
+            if shutil.which("ffmpeg"):
+                clip = next((ROOT / "whisper_train/demo/john").iterdir())
+                words = [clip if word == "FILE" else word for word in words[: words.index("|")]]
+                assert len(subprocess.check_output([program, *words])) > 16_000
         elif program == "wandb":
             from wandb.cli.cli import cli
 

@@ -19,6 +19,7 @@ from whisper_train.api import Audio, BadSample, UserError, load_model
 from whisper_train.audio.augment import Augmentation
 from whisper_train.audio.io import decode, joined
 from whisper_train.families.recognition import ctc
+from whisper_train.families.recognition.beam import Beam
 from whisper_train.families.recognition.units import read_lexicon
 from whisper_train.families.whisper.prompts import Prompts, describe_whisper
 from whisper_train.families.whisper.windows import Packing
@@ -58,7 +59,11 @@ def test_beam_search_and_alignment_equal_exhaustive_search(seed):
     scores, chances = np.log(rng.dirichlet(np.ones(rng.integers(2, 5)), rng.integers(1, 6))), Counter()
     for _, text, chance in (paths := list(all_paths(scores))):
         chances[text] += chance
-    assert tuple(ctc.beam_search(scores, len(chances))) == chances.most_common(1)[0][0]
+    beam, greedy = (Beam(size, None, merges_repeats=True) for size in (len(chances) + 1, 1))
+    for row in scores:
+        beam.step(row[None])
+        greedy.step(row[None])
+    assert beam.best() == chances.most_common(1)[0][0] and list(greedy.best()) == ctc.greedy(scores)
     text, laid = list(chances)[rng.integers(len(chances))], [0] * len(scores)
     for unit, (start, end) in zip(text, ctc.force_align(scores, text), strict=True):
         laid[start:end] = [unit] * (end - start)
@@ -131,12 +136,13 @@ def test_ctc_on_pieces_phonemes_and_a_pretrained_encoder():
     )
     train("ctc micro --architecture gru --subsampling 4 --units phonemes", "data --lexicon words.dict", name="gru")
     assert metric("gru", "metrics/per") and not metric("gru", "metrics/wer")
+    assert "--architecture gru" in refused("export", "gru", "graphs", "--format", "onnx")
 
     train("ctc micro", "data", name="letters", steps=1)
     (source / "metadata.csv").write_text((source / "metadata.csv").read_text().replace(" ", " é "))
     run("prepare", source, "accents", "--extract", "none")
     train("ctc", "accents", "--load-from", "letters", "--lr0", 0, name="grown", steps=1)
-    old, new = (stored(name)["state_dict"]["model.head.weight"] for name in ("letters", "grown"))
+    old, new = (load_model(name).head.weight for name in ("letters", "grown"))
     assert len(new) > len(old) and torch.equal(new[: len(old)], old)
 
 
@@ -175,14 +181,11 @@ def test_whispers_windows_are_laid_out_as_at_inference(small_whisper):
         [utterance("Hej", "sv-SE"), utterance("Hoi", "fy"), utterance("då", "Swedish"), utterance("Hi", None, None)]
     )
     given = ["".join(prompts.tokenizer.convert_ids_to_tokens(row.tolist())) for row in batch.inputs]
-    assert (
-        given[0].startswith("<|startoftranscript|><|sv|><|transcribe|><|0.00|>ĠHej<|2.00|><|2.")
-        and "<|nl|>" in given[1]
-    )
+    assert given[0].startswith("<|startoftranscript|><|sv|><|transcribe|><|0.00|>ĠHej<|2.") and "<|nl|>" in given[1]
     assert given[2].startswith("<|startoftranscript|><|en|><|transcribe|><|notimestamps|>ĠHi<|endoftext|>")
     assert batch.targets[2, :6].tolist() == [batch.inputs[2, 1], -100, -100, batch.inputs[2, 4], prompts.end, -100]
     second = round((batch.inputs[0][batch.inputs[0] > 50364][1].item() - 50364) * 320)
-    assert batch.waves[0, second - 400] == 0 and batch.waves[0, second + 400] > 0.5
+    assert not batch.waves[0, second - 400 : second + 400].any() and batch.waves[0, second + 3600] > 0.5
     for text in ("word " * 450, "<|en|>", ""):
         with pytest.raises(BadSample):
             utterance(text, "en")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Audio', 'BadSample', 'Column', 'Flag', 'Metric', 'Phase', 'Shards', 'Sources', 'Synthesizer', 'UserError', 'Voice',
-           'describe_columns', 'evaluate', 'export', 'load_model', 'prepare', 'sweep', 'train', 'voice']
+           'describe_columns', 'evaluate', 'export', 'lm', 'load_model', 'prepare', 'sweep', 'train', 'tune', 'voice']
 
 # %% ../nbs/api.ipynb #24329204
 from .audio.io import Audio
@@ -17,15 +17,18 @@ from .runs.models import load_model
 from .support.errors import BadSample, UserError
 from .workflows.evaluate import evaluate
 from .workflows.export import export
+from .workflows.language_model import lm
 from .workflows.prepare.dataset import prepare
 from .workflows.speak import Synthesizer
 from .workflows.sweep import sweep
 from .workflows.train import train
+from .workflows.tune import tune
 from .workflows.voice.making import voice
 from .workflows.voice.speaking import Voice
 
 # %% ../nbs/api.ipynb #4553f1ad
 _all_ = [
     "Audio", "BadSample", "Column", "Flag", "Metric", "Phase", "Shards", "Sources", "Synthesizer", "UserError",
-    "Voice", "describe_columns", "evaluate", "export", "load_model", "prepare", "sweep", "train", "voice",
+    "Voice", "describe_columns", "evaluate", "export", "lm", "load_model", "prepare", "sweep", "train", "tune",
+    "voice",
 ]  # fmt: skip

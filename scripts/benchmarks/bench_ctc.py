@@ -43,7 +43,9 @@ class Case:
 
     @property
     def flags(self) -> dict[str, object]:
-        own = {"task": f"ctc --size {self.size}", "input_dir": shlex.quote(self.data), "batch_size": self.batch}
+        """Without the defaults for a small corpus, so that both sides do the same work."""
+        own = {"task": f"ctc --size {self.size} --subsampling 2", "optimizer": "adamw", "ema_decay": "none"}
+        own |= {"input_dir": f"{shlex.quote(self.data)} --speed 0 --gain-db 0 --reverb 0", "batch_size": self.batch}
         return own | {"max_steps": self.steps, "precision": self.precision, "devices": 1, "wandb": "offline"}
 
     def model_and_steps(self, by_length: bool) -> tuple[torch.nn.Module, list[Step]]:

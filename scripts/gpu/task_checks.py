@@ -46,6 +46,8 @@ S2A = Variant("s2a", "s2a micro --depth 2 --heads 2", infer=SPEAK, evaluate="--r
 T2S = Variant("t2s", "t2s micro --depth 2 --heads 2", infer=SAY)
 OTHERS = [
     Variant("ctc", "ctc micro", flags=NO_DRAWS),
+    Variant("transducer", "transducer micro --streaming --units characters", flags=NO_DRAWS),
+    Variant("seq2seq", "seq2seq micro --units characters", flags=NO_DRAWS, evaluate="--beam-size 2"),
     Variant("whisper", "whisper whisper", flags="--lr0 1e-3"),
     Variant("vq_stoks", "vq_stoks whisper --codes 16 --window-seconds 10", infer=TOKENISE, draws=True),
     Variant("pretrain-tera", "pretrain tera --size micro", infer=FEATURES),

@@ -33,12 +33,25 @@ def _read_with_sources(parser: Parser, words: Sequence[str]) -> tuple[Sources, d
         raise UserError("no dataset is named.", f"Give one: {parser.prog} DATA")
     return signature.parse(rest)["sources"], vars(own)
 
+# %% ../../nbs/cli/data.ipynb #b99f9441
+def _doubts(sources: Sources, splits: list[str], recogniser: str) -> dict[str, Any]:
+    """Print the transcripts that `recogniser` doubts most, and give them all."""
+    from whisper_train.workflows.check.transcripts import doubt_lines, doubtful_transcripts
+    from whisper_train.workflows.models import choose_device
+    from whisper_train.workflows.recognisers import listener
+
+    rows = doubtful_transcripts(sources, splits, listener(recogniser, choose_device("auto")))
+    console.say("\n".join(doubt_lines(rows)))
+    return {"doubtful_transcripts": rows}
+
 # %% ../../nbs/cli/data.ipynb #26099e7b
 def check(words: Sequence[str]) -> Result:
     """Read all of a dataset and report its faults. Exits 1 if any loses data."""
     parser = command_parser(check, usage="%(prog)s DATA [flags]")
     store = "upload each remote shard's index beside it, so that any machine can start at once"
     parser.add_argument("--store-index", action="store_true", help=store)
+    doubt = "rank the clips whose transcripts are most likely wrong, by a run, a Whisper or a CTC model of the hub"
+    parser.add_argument("--recogniser", metavar="RUN|MODEL", help=doubt)
     sources, arguments = _read_with_sources(parser, words)
     from whisper_train.workflows.check import dataset
 
@@ -46,7 +59,8 @@ def check(words: Sequence[str]) -> Result:
     console.say("\n".join(report.lines()))
     if arguments["store_index"]:
         console.say(f"Uploaded the index of {console.count(dataset.store_indexes(sources, report), 'remote shard')}.")
-    return report.as_json(), int(any(problem.loses_data for problem in report.problems))
+    doubts = _doubts(sources, list(report.splits), arguments["recogniser"]) if arguments["recogniser"] else {}
+    return report.as_json() | doubts, int(any(problem.loses_data for problem in report.problems))
 
 # %% ../../nbs/cli/data.ipynb #ee468b78
 def show(words: Sequence[str]) -> Result:

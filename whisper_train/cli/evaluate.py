@@ -40,10 +40,14 @@ def _parser() -> Parser:
     add("-o", "--output", metavar="FILE", help=output)
     add("--overwrite", action="store_true", help=OVERWRITE_HELP)
     add("--device", help=DEVICE_HELP)
+    add = parser.add_argument_group("recognisers").add_argument
+    other = "also transcribe with this run, Whisper or CTC model of the hub, and give the difference with its interval"
+    add("--against", metavar="RUN|MODEL", help=other)
+    add("--report", metavar="FILE.html", help="write a page that plays the worst clips beside their transcripts")
     add = parser.add_argument_group("generated speech, for a voice, s2a and t2s").add_argument
     add("--s2a", metavar="RUN", help="what makes a t2s model heard")
     add("--t2s", metavar="RUN", help="generate from the text, and not from the recording's semantic tokens")
-    recogniser = "a Whisper, a run of ctc or whisper, or none (default: whisper-base, and for a voice whisper-small)"
+    recogniser = "a Whisper, a run of a recogniser, or none (default: whisper-base, and for a voice whisper-small)"
     add("--recogniser", metavar="MODEL", help=recogniser)
     add(
         "--speaker-model",
@@ -52,6 +56,30 @@ def _parser() -> Parser:
     )
     parser.phrases = {"--input-dir"}
     return parser
+
+# %% ../../nbs/cli/evaluate.ipynb #150bc9c2
+def _error_lines(result: Mapping[str, Any]) -> list[str]:
+    """What went wrong in a recogniser's transcripts."""
+    counts = (console.count(result[f"{kind}s"], kind) for kind in ("substitution", "deletion", "insertion"))
+    lines = [f"errors: {', '.join(counts)}"]
+    if common := result["confusions"][:8]:
+        pairs = (
+            f"{each['reference'] or '(none)'} → {each['hypothesis'] or '(none)'} {each['count']}" for each in common
+        )
+        lines.append(f"the commonest, as said → written: {', '.join(pairs)}")
+    if loops := result["loops"]:
+        lines.append(
+            f"{console.count(len(loops), 'transcript')} with a loop: {', '.join(loops[:5])}{', …' * (len(loops) > 5)}"
+        )
+    return lines
+
+# %% ../../nbs/cli/evaluate.ipynb #bd951d99
+def _comparison_line(other: Mapping[str, Any]) -> str:
+    """How a recogniser compares with the one of `--against`."""
+    (low, high), metric = other["interval"], other["metric"]
+    verdict = "better" if high < 0 else "worse" if low > 0 else "not surely better or worse"
+    difference = f"{100 * other['difference']:+.2f} points (95% interval {100 * low:+.2f} to {100 * high:+.2f})"
+    return f"against the other's {metric} of {other[metric]:.2%}: {difference}, so this model is {verdict}"
 
 # %% ../../nbs/cli/evaluate.ipynb #38179221
 def _lines(title: str, result: Mapping[str, Any], declared: Mapping[str, Metric]) -> list[str]:
@@ -70,6 +98,8 @@ def _lines(title: str, result: Mapping[str, Any], declared: Mapping[str, Metric]
     lines += [
         f"{name:<{width}} {result[name]}" for name in ("normalizer", "recogniser", "speaker_model") if name in result
     ]
+    lines += _error_lines(result) if isinstance(result.get("confusions"), list) else []
+    lines += [_comparison_line(result["against"])] if isinstance(result.get("against"), dict) else []
     if len(speakers := result["speakers"]) > 1 and result["intervals"]:
         first = next(name for name in next(iter(speakers.values())) if name != "samples")
         highest_first = metric_of(first, declared).lower_is_better is not False
@@ -95,4 +125,6 @@ def evaluate(words: Sequence[str]) -> Result:
         console.say("\n".join(_lines(title, each, declared)))
     if result["utterances"]:
         console.say(f"Each utterance, the worst first: {result['utterances']}")
+    if "report" in arguments and not arguments["run"].takes("report", ("score", "summarise", "adjust")):
+        console.say(f"The worst clips, to listen to: {arguments['report']}")
     return result, 0

@@ -7,13 +7,18 @@ __all__ = ['infer']
 
 # %% ../../nbs/cli/infer.ipynb #18141ed6
 import json
+import sys
 from collections.abc import Sequence
-from typing import Any
+from io import BufferedIOBase
+from typing import TYPE_CHECKING, Any, cast
 
 from .models import DEVICE_HELP, OVERWRITE_HELP, RUN_HELP, open_model, read_with_options
 from ..support import console
 from ..support.errors import UserError
 from ..support.parser import Result, command_parser
+
+if TYPE_CHECKING:
+    from whisper_train.workflows.models import OpenModel
 
 # %% ../../nbs/cli/infer.ipynb #a8fae2b4
 def _shown(value: Any) -> str:
@@ -22,19 +27,41 @@ def _shown(value: Any) -> str:
         return f"an array of {tuple(value.shape)}; -o FILE.npy stores it"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
+# %% ../../nbs/cli/infer.ipynb #76bf09d8
+def _stream(opened: "OpenModel", arguments: dict[str, Any], keeps_text: bool) -> Result:
+    """Print the words of standard input: running on in a terminal, and elsewhere in a line whenever some settle."""
+    from whisper_train.workflows.transcripts import CONVERT, live_words
+
+    if arguments.pop("files") != ["-"] or sys.stdin.isatty():
+        raise UserError("--stream reads samples that are piped to the FILE -, and nothing else.", CONVERT)
+    if typed := [name for name in ("output", "format", "overwrite") if arguments.pop(name, None)]:
+        raise UserError(f"--{typed[0]} does not go with --stream.", "Leave it out.")
+    kept, end = list[str](), " " if sys.stdout.isatty() else "\n"
+    for words in live_words(opened, cast(BufferedIOBase, sys.stdin.buffer), **arguments):
+        print(console.printable(" ".join(words), keep=""), end=end, flush=True)
+        kept += words if keeps_text else ()
+    print(end="\n" * (end == " "))
+    return [{"input": "-", "output": " ".join(kept)}], 0
+
 # %% ../../nbs/cli/infer.ipynb #6e70cb1e
 def infer(words: Sequence[str]) -> Result:
     """Run a trained model on files: for their text, label, features or audio."""
     parser = command_parser(infer, epilog="With a RUN, --help also lists the flags of its task.")
     parser.add_argument("run", metavar="RUN", help=RUN_HELP)
-    parser.add_argument("files", metavar="FILE", nargs="+", help="audio of any format and length")
-    output = "a file, or for audio or arrays from several inputs a folder"
+    parser.add_argument("files", metavar="FILE", nargs="+", help="audio of any format and length, or - with --stream")
+    output = "a file, or for audio, arrays or subtitles from several inputs a folder"
     parser.add_argument("-o", "--output", metavar="PATH", help=output)
     parser.add_argument("--overwrite", action="store_true", help=OVERWRITE_HELP)
     parser.add_argument("--ema", action="store_true", help="take the averaged weights")
     parser.add_argument("--device", help=DEVICE_HELP)
+    timed = "a recogniser's text with its times; by default by the extension of -o, or else plain text"
+    parser.add_argument("--format", choices=("srt", "vtt", "json"), help=timed)
+    live = "read 16 kHz, 16-bit mono samples from standard input, and print words as they settle"
+    parser.add_argument("--stream", action="store_true", help=live)
     opened, results, faults = open_model(parser, words), list[dict[str, Any]](), list[UserError]()
     arguments = read_with_options(parser, words, opened.model, "infer", "adjust")
+    if not opened.takes("stream", ("infer", "adjust")) and arguments.pop("stream"):
+        return _stream(opened, arguments, keeps_text="--json" in words)
     from whisper_train.workflows.infer import infer as run_on_files
     from whisper_train.workflows.infer import result_row
 
@@ -43,7 +70,7 @@ def infer(words: Sequence[str]) -> Result:
         if isinstance(value, UserError):
             faults.append(value)
         else:
-            console.say(_shown(value) if len(arguments["files"]) == 1 else f"{name}\t{_shown(value)}")
+            console.say(_shown(value).rstrip("\n") if len(arguments["files"]) == 1 else f"{name}\t{_shown(value)}")
     if faults:
         lines = [
             f"error: {len(faults):,} of {len(results):,} files could not be done.",

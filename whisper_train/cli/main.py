@@ -24,6 +24,7 @@ from .data import batch, check, show
 from .evaluate import evaluate
 from .export import export
 from .infer import infer
+from .language_model import lm, tune
 from .prepare import prepare
 from .say import say
 from .sweep import sweep
@@ -36,7 +37,7 @@ from ..support.parser import PROGRAM, Result
 from ..support.quiet import quiet_libraries
 
 # %% ../../nbs/cli/main.ipynb #b515fc5d
-_NAMED = voice, prepare, check, show, batch, evaluate, infer, say, export, report, dashboard, sweep
+_NAMED = voice, prepare, check, show, batch, evaluate, lm, tune, infer, say, export, report, dashboard, sweep
 COMMANDS: dict[str, Callable[[Sequence[str]], Result]] = {command.__name__: command for command in _NAMED}
 
 # %% ../../nbs/cli/main.ipynb #fac5433f

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 RUN_HELP = "a run folder (its best checkpoint), a checkpoint, an export or a WhisperSpeech .model file"
 DEVICE_HELP = "cpu, cuda, cuda:1 or mps; by default a CUDA GPU if there is one"
 OVERWRITE_HELP = "replace a file that whisper_train did not write; an input is never replaced"
+_YIELDING = {"format", "stream", "against", "report"}  # tasks may have had such options before the commands did
 _PASSED = {"export": 2, "adjust": 0}  # how many of a method's first arguments are not options; otherwise one
 
 # %% ../../nbs/cli/models.ipynb #67c41c03
@@ -62,6 +63,7 @@ def add_options(parser: Parser, method: Callable[..., Any], given: int = 1) -> l
     for each in own:
         shown = "" if each.default in (None, "", (), EMPTY) or each.kind is bool else f" (default: {each.default})"
         options: dict[str, Any] = {"required": each.default is EMPTY} | ({"nargs": "+"} if each.many else {})
+        group.conflict_handler = "resolve" if each.name in _YIELDING else "error"
         group.add_argument(flag_of(each.name), help=(each.help + shown).replace("%", "%%"), **options)
         parser.switches |= {flag_of(each.name)} if each.kind is bool else set()
     return own

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from ..audio.io import Audio
-from .base.column import FAULT, Clips, Flag, Members, Preparation, Record
+from .base.column import FAULT, Clips, Flag, Flags, Members, Preparation, Record
 from .base.framed import FramedColumn
 from ..contract.protocols import Aligns, offers
 from ..data.shards.npy import write_npy
@@ -64,7 +64,11 @@ class Durations(FramedColumn):
     name, rank, default_with, kinds = "durations", 60, "align", ("phonemes",)
     labels, members = ("text", "ph_seq", "ph_dur", "language"), ("phonemes",)
     flags: ClassVar = {
-        "align": Flag("take the durations from this ctc run, in place of an aligner that is learnt here", "RUN"),
+        "align": Flag(
+            "a recogniser's run or a CTC model of the hub: it cuts long recordings into the sentences of their "
+            "text, and gives the durations in place of an aligner that is learnt here",
+            "RUN|MODEL",
+        ),
         "lexicon": Flag("each word's phonemes, in place of its letters", "FILE"),
         "g2p": Flag("Epitran's rules for the words that the lexicon lacks, such as deu-Latn", "CODE"),
         "abbreviations": Flag("lines of `abbreviation = words`, to be spelt out", "FILE"),
@@ -73,20 +77,24 @@ class Durations(FramedColumn):
 
     def __init__(self, record: Record) -> None:
         from whisper_train.codecs import extractor, spectra
+        from whisper_train.families.recognition.pretrained import ours_or_pretrained
         from whisper_train.families.voice.alignment import LearntTiming
         from whisper_train.nn import devices, pretrained
-        from whisper_train.runs.models import load_model
 
         super().__init__(record)
         self.settings, self.aligner = spectra.MelSettings.of(record), None
         self.learnt = LearntTiming(record) if record.get("state") else None
         if "model" in record:
-            model = load_model(record["model"])
-            found = pretrained.hash_weights(model.parameters())
-            if not offers(aligner := model.to(devices.best_device()), Aligns):
+            aligner = ours_or_pretrained(record["model"], devices.best_device())
+            found = pretrained.hash_weights(aligner.parameters())
+            if not offers(aligner, Aligns):
                 raise UserError(f"{record['model']} cannot align.", "Give --align a run of ctc.")
             extractor.check_same_weights(record, "weights", found)
             self.aligner, self.record = aligner, record | {"weights": found}
+
+    @classmethod
+    def check_flags(cls, flags: Flags, chosen: bool) -> None:
+        super().check_flags({**flags, "align": None}, chosen)  # which also cuts recordings, whatever the columns
 
     @classmethod
     def new_record(cls, job: Preparation) -> Record:

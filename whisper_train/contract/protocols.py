@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Batch', 'Row', 'Offer', 'MEMBERS', 'LOSS', 'Phase', 'HasPhases', 'HasTrainingOnlyParts', 'SplitsCpuBatches', 'SetsUp',
            'FollowsSteps', 'CountsLoss', 'CountsFlops', 'RoundsLengths', 'ImportsWeights', 'Side', 'Packs',
-           'KeepsMetrics', 'Previews', 'Scores', 'Summarises', 'NormalisesText', 'Adjusts', 'Infers', 'Exports',
-           'NamesExportFormats', 'Transcribes', 'Aligns', 'Quantises', 'GivesFeatures', 'GivesBatchFeatures',
-           'DropsTeacher', 'offers', 'near_misses', 'loss_terms', 'loss_counts']
+           'KeepsMetrics', 'Previews', 'Scores', 'Summarises', 'NormalisesText', 'Adjusts', 'TakesTunedWeights',
+           'CarriesInfo', 'Subtitles', 'Streams', 'Infers', 'Exports', 'NamesExportFormats', 'Transcribes', 'Aligns',
+           'Quantises', 'GivesFeatures', 'GivesBatchFeatures', 'DropsTeacher', 'offers', 'near_misses', 'loss_terms',
+           'loss_counts']
 
 # %% ../../nbs/contract/protocols.ipynb #92eee758
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, TypeVar
@@ -108,6 +109,22 @@ class NormalisesText(Protocol):
 # %% ../../nbs/contract/protocols.ipynb #f1b75a18
 class Adjusts(Protocol):
     def adjust(self, **options: Any) -> None: ...
+
+
+class TakesTunedWeights(Protocol):
+    tuned_weights: Callable[[str], Mapping[str, float]]  # set on loading: what `tune` has found for a language model
+
+
+class CarriesInfo(Protocol):
+    carried_info: Mapping[str, Any]  # what `adjust` has added to the model's `info`, for an export to keep
+
+
+class Subtitles(Protocol):
+    def segments(self, input: "str | Audio", **options: Any) -> list[Row]: ...  # each with `start`, `end` and `text`
+
+
+class Streams(Protocol):
+    def stream(self, **options: Any) -> Any: ...  # which has `feed(samples)` and `finish()`; both give words
 
 
 class Infers(Protocol):

@@ -106,8 +106,8 @@ def _pieces(
         check_length(read_durations(recording.metadata["ph_seq"], recording.metadata["ph_dur"])[1], exact)
     if recording.metadata["text"] and seconds > WHOLE_SECONDS:
         raise BadSample(
-            f"it lasts {console.duration(seconds)}, and one transcript cannot be cut with it. Put subtitles beside it, "
-            "or take the text away and use --transcribe"
+            f"it lasts {console.duration(seconds)}, and has one transcript. Cut it into sentences with --align and a "
+            "CTC model, such as facebook/wav2vec2-base-960h for English, or put subtitles beside it"
         )
     if recording.metadata["text"] or seconds <= max_seconds:
         return [recording]

@@ -33,6 +33,7 @@ class Reading:
     textgrids: str | None = None  # a folder of them, if they are not in the source
     splits: Mapping[str, str] = field(default_factory=dict)  # the split of each name that the user has explained
     markup: str = "auto"
+    keeps_lines: bool = False  # of a text, by which its recording is to be cut
     track: int | None = None
 
 # %% ../../nbs/corpora/entries.ipynb #c91af046

@@ -16,9 +16,11 @@ from ..audio.pauses import LONG_PAUSE, USUAL_PIECE
 from .entries import Entry, seconds_of
 from .folder import CorpusFolder, stem
 from .guesses.markup import spoken_in_cues
+from ..data.shards.members import SUBTITLE_CUES
 from ..support.errors import UserError
 from ..support.guesses import note
-from ..text.spelling import SPACELESS
+from ..text.cues import joined
+from ..text.sentences import SENTENCE_ENDS
 
 _TIME = r"((?:\d+:)?\d{1,2}:\d{1,2}[.,]\d+|\d+:\d\d:\d\d(?![\d:]))"
 
@@ -78,22 +80,29 @@ def _unscrolled(cues: list[Cue], where: str) -> list[Cue]:
     rest = zip(cues[1:], shown, strict=True)
     return [cues[0], *(cue._replace(text="\n".join(cue.text.split("\n")[len(own) :])) for cue, own in rest)]
 
-# %% ../../nbs/corpora/subtitles.ipynb #d741da47
+# %% ../../nbs/corpora/subtitles.ipynb #7340e056
+def _merged(cues: list[Cue]) -> Cue:
+    return Cue(cues[0].start, max(cue.end for cue in cues), joined(cue.text for cue in cues))
+
+# %% ../../nbs/corpora/subtitles.ipynb #1618a205
+def _grouped(text: str, where: str, max_seconds: float, drop_markup: bool) -> list[list[Cue]]:
+    """The cues of each sentence, or of each piece of up to `max_seconds`."""
+    cues, groups = _unscrolled(_cues(text, where), where), list[list[Cue]]()
+    for cue, words in zip(cues, spoken_in_cues([cue.text for cue in cues], where, drop_markup), strict=True):
+        if words and groups:
+            first, last, before = _merged(groups[-1])
+            near = cue.start - last < LONG_PAUSE and cue.end - first <= max_seconds
+            ended = re.search(rf"[{SENTENCE_ENDS}]\W*$", before) or last - first >= USUAL_PIECE
+            if near and (not ended or cue.start < last - 0.25):  # cues that overlap are heard together
+                groups[-1].append(cue._replace(text=words))
+                continue
+        groups += [[cue._replace(text=words)]] * bool(words)
+    return groups
+
+# %% ../../nbs/corpora/subtitles.ipynb #bb72cab1
 def read_subtitles(text: str, where: str, max_seconds: float = 30, drop_markup: bool = True) -> list[Cue]:
     """Each sentence, or each piece of up to `max_seconds`."""
-    cues, pieces = _unscrolled(_cues(text, where), where), list[Cue]()
-    for (start, end, _), words in zip(
-        cues, spoken_in_cues([cue.text for cue in cues], where, drop_markup), strict=True
-    ):
-        if words and pieces and start - pieces[-1].end < LONG_PAUSE and end - pieces[-1].start <= max_seconds:
-            first, last, before = pieces[-1]
-            ended = re.search(r"[.!?…\u3002\uff01\uff1f\u061f\u0964]\W*$", before) or last - first >= USUAL_PIECE
-            if not ended or start < last - 0.25:  # cues that overlap are heard together
-                space = "" if re.fullmatch(f"{SPACELESS}{{2}}", before[-1] + words[0]) else " "
-                pieces[-1] = Cue(first, max(last, end), before + space + words)
-                continue
-        pieces += [Cue(start, end, words)] * bool(words)
-    return pieces
+    return list(map(_merged, _grouped(text, where, max_seconds, drop_markup)))
 
 # %% ../../nbs/corpora/subtitles.ipynb #22eb3e6f
 def with_subtitles(entries: list[Entry], folder: CorpusFolder, max_seconds: float, markup: str) -> Iterator[Entry]:
@@ -116,7 +125,10 @@ def with_subtitles(entries: list[Entry], folder: CorpusFolder, max_seconds: floa
         where = folder.location(names[0])
         note("text", "from subtitles, which also give the cuts", where)
         entry = replace(entry, subtitle_language=stem(names[0])[len(stem(entry.audio)) + 1 :])
-        if not (pieces := read_subtitles(folder.text(names[0]), where, max_seconds, markup != "keep")):
+        if not (groups := _grouped(folder.text(names[0]), where, max_seconds, markup != "keep")):
             yield replace(entry, where=where, left_out=("no_speech", "its subtitles have no spoken words"))
-        for start, end, text in pieces:
-            yield replace(entry, where=where, start=start, end=end, values=entry.values | {"text": text}, settled=True)
+        for before, group in pairwise([[], *groups]):
+            start, end, text = _merged(group)
+            cues = [[round(cue.start - start, 3), round(cue.end - start, 3), cue.text] for cue in group]
+            values = {"text": text, SUBTITLE_CUES: {"own": cues, "previous": joined(cue.text for cue in before)}}
+            yield replace(entry, where=where, start=start, end=end, values=entry.values | values, settled=True)

@@ -54,6 +54,11 @@ class Cache:
         assert self.store is not None
         return self.store[0, :, :, : self.length], self.store[1, :, :, : self.length]
 
+    def reorder(self, rows: Tensor) -> None:
+        """Give each row of the batch the contents of the one in `rows`, as a beam search must."""
+        assert self.store is not None
+        self.store[:, :, :, : self.length] = self.store[:, rows, :, : self.length]
+
     def next_positions(self, count: int, device: torch.device) -> Tensor:
         """The positions at which `extend` will put that many keys."""
         return torch.arange(self.length, self.length + count, device=device)

@@ -76,7 +76,8 @@ def load_pretrained(class_name: str, name: str) -> Any:
         if class_name.endswith(("FeatureExtractor", "Tokenizer", "Processor", "Config")):
             return cls.from_pretrained(name)
         model, report = cls.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
-    if missing := set(report["missing_keys"]) - {"masked_spec_embed"}:  # which only wav2vec 2.0's own masking uses
+    unused = "masked_spec_embed"  # but by wav2vec 2.0's own masking
+    if missing := {key for key in report["missing_keys"] if not key.endswith(unused)}:
         problem = f"{name} is not a {class_name}: it lacks weights such as {min(missing)}."
         raise UserError(problem, "Name a model of that kind.")
     return model.eval().requires_grad_(False)

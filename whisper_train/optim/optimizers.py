@@ -58,8 +58,20 @@ class Muon(torch.optim.Muon):
     """torch's Muon, which on a CPU orthogonalises in fp32, since bf16 is slow on most processors."""
 
     def step(self, closure: Any = None) -> Any:
+        """Like a fused Adam, it changes nothing while its `found_inf` is a tensor of 1."""
+        trained = [each for group in self.param_groups for each in group["params"] if each.grad is not None]
+        skipped, kept = vars(self).get("found_inf"), list[tuple[torch.Tensor, torch.Tensor]]()
+        if skipped is not None and skipped.is_cpu and skipped:
+            return None
+        for each in trained if skipped is not None and not skipped.is_cpu else ():  # the host must not look
+            if "momentum_buffer" not in self.state[each]:
+                self.state[each]["momentum_buffer"] = torch.zeros_like(each)
+            kept += [(own, own.clone()) for own in (each.detach(), self.state[each]["momentum_buffer"])]
         with _WithoutBf16() if self.param_groups[0]["params"][0].is_cpu else nullcontext():
-            return super().step(closure)  # type: ignore[no-untyped-call]
+            loss = super().step(closure)  # type: ignore[no-untyped-call]
+        for own, before in kept:
+            own.copy_(before.where(vars(self)["found_inf"] > 0, own))
+        return loss
 
 # %% ../../nbs/optim/optimizers.ipynb #f9555e5f
 def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
@@ -77,7 +89,9 @@ def _fused(cls: type, groups: list[dict[str, Any]], arguments: Mapping[str, Any]
 # %% ../../nbs/optim/optimizers.ipynb #df7c81ac
 def skips_on_device(optimizer: Optimizer) -> bool:
     """Whether its step does nothing while its `found_inf` is a tensor of 1, so that the host need not look."""
-    return isinstance(optimizer, torch.optim.Adam) and bool(optimizer.defaults["fused"])
+    return isinstance(optimizer, Muon) or (
+        isinstance(optimizer, torch.optim.Adam) and bool(optimizer.defaults["fused"])
+    )
 
 # %% ../../nbs/optim/optimizers.ipynb #9b77ddc9
 def make_optimizers(

@@ -95,7 +95,11 @@ def load(run: str | os.PathLike[str]) -> Checkpoint:
     """A checkpoint, or the best one of a run folder."""
     return read(locate(run))
 
-# %% ../../nbs/runs/checkpoint.ipynb #6fb271dc
-def weights(stored: Checkpoint) -> dict[str, Any]:
-    """The model's own `state_dict`."""
-    return {name.removeprefix(PREFIX): value for name, value in stored["state_dict"].items()}
+# %% ../../nbs/runs/checkpoint.ipynb #813868cf
+def weights(stored: Checkpoint, trained: bool = False) -> dict[str, Any]:
+    """The model's own `state_dict`. With `--ema-weights` it is the average, unless the `trained` one is wanted."""
+    own = {name.removeprefix(PREFIX): value for name, value in stored["state_dict"].items()}
+    if trained or not stored.get("ema_weights"):
+        return own
+    averages = {own[name].data_ptr(): average for name, average in stored["ema"].items()}  # also under a tied name
+    return {name: averages.get(each.data_ptr(), each) if torch.is_tensor(each) else each for name, each in own.items()}

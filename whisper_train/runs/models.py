@@ -9,17 +9,19 @@ __all__ = ['FOREIGN_READERS', 'dataset_info', 'read_stored', 'is_stored', 'train
 # %% ../../nbs/runs/models.ipynb #c24c0dbf
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..contract.protocols import HasTrainingOnlyParts, SetsUp, offers
+from ..contract.protocols import HasTrainingOnlyParts, SetsUp, TakesTunedWeights, offers
 from ..contract.task import Task
 from ..data.datasets.shards import Shards
 from . import checkpoint, exports
 from .checkpoint import Checkpoint
+from .tuned import tuned_weights
 from ..support.errors import UserError, first_line
 
 # By extension, the module that reads another project's file as a checkpoint. Like a task, it is found by name.
@@ -85,6 +87,8 @@ def rebuild(
     model = unloaded(stored, task).to(device)
     if offers(model, SetsUp):
         model.setup(torch.device(device))
+    if offers(model, TakesTunedWeights):
+        model.tuned_weights = partial(tuned_weights, str(run))
     leave_out(model, stored.get("left_out", ()))
     if ema and not stored["ema"]:
         raise UserError(f"{run} has no averaged weights.", "Train with --ema-decay to keep them.")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FIXED', 'ADJUSTABLE', 'TYPE_NAMES', 'AUTO', 'FIELDS', 'DECIDING', 'FINETUNING_RATE', 'DEFAULT_ORIGINS', 'Settings',
-           'flag_of', 'to_bool', 'convert', 'resolve', 'typed_flags', 'words_of', 'name_and_arguments']
+           'flag_of', 'to_bool', 'convert', 'resolve', 'in_effect', 'typed_flags', 'words_of', 'name_and_arguments']
 
 # %% ../../nbs/support/settings.ipynb #7aec80c9
 import ast
@@ -64,6 +64,9 @@ class Settings:
     )
     ema_decay: float | None = _flag(
         None, "keep a moving average of the weights, and log its val_loss_ema", FIXED, least=1e-3, most=1
+    )
+    ema_weights: bool = _flag(
+        False, "make that average the run's model: it is what is validated, ranked and loaded", FIXED
     )
     validate_every_n_steps: int = _flag(
         500, "optimiser steps between validations; there is also one at the end", least=1
@@ -210,6 +213,11 @@ def resolve(layers: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[Settings, 
         values |= given
         origins |= dict.fromkeys(given, origin)
     return Settings(**values), origins
+
+# %% ../../nbs/support/settings.ipynb #4c19b641
+def in_effect(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's `stored` settings. One that decides a result, and that is newer than the run, has its plain default."""
+    return {name: each.default for name, each in FIELDS.items() if each.metadata["role"]} | dict(stored)
 
 # %% ../../nbs/support/settings.ipynb #cd15a43e
 def typed_flags(settings: Settings, origins: Mapping[str, str]) -> list[str]:

@@ -20,7 +20,7 @@ from ..runs.folder import read_config
 from ..runs.identity import same_value
 from ..support import console, remote
 from ..support.errors import UserError
-from ..support.settings import DECIDING, DEFAULT_ORIGINS, FIELDS, flag_of, words_of
+from ..support.settings import DECIDING, DEFAULT_ORIGINS, FIELDS, flag_of, in_effect, words_of
 from .job import Job, assemble
 from .request import Request, as_plain
 
@@ -43,8 +43,10 @@ def sections_of(request: Request) -> dict[str, Any]:
 # %% ../../nbs/train/earlier.ipynb #ff276a09
 def _values(task: Task, config: Config) -> tuple[Values, Values]:
     """The values that decide the result of the run with `config`: those that were typed, and those left to defaults."""
-    values: Values = {("settings", name): value for name, value in config["settings"].items() if name in DECIDING}
-    chosen = {key for key in values if config["origins"][key[1]] not in DEFAULT_ORIGINS}
+    values: Values = {
+        ("settings", name): value for name, value in in_effect(config["settings"]).items() if name in DECIDING
+    }
+    chosen = {key for key in values if config["origins"].get(key[1], "default") not in DEFAULT_ORIGINS}
     for (section, flag), signature in zip(_SECTIONS.items(), Signatures.of(task), strict=True):
         words, names = words_of(config["settings"][flag], flag_of(flag)), [each.name for each in signature.arguments]
         own = {name: value for name, value in task.added_arguments.items() if name in names}

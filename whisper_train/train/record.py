@@ -21,6 +21,8 @@ from typing import Any
 from ..contract.metrics import metric_of
 from ..data.loading.indexed import IndexedFeed
 from ..reports import page
+from ..reports.curves import read_curves
+from ..runs import verdict
 from ..runs.checkpoint import BEST
 from ..runs.folder import RunFolder, read_config, with_length
 from ..runs.history import History, Keeper
@@ -137,7 +139,14 @@ def conclude(job: Job, location: str, history: History, keeper: Keeper) -> None:
     if ranked:
         score = format(ranked[0]["scores"][metric], metric_of(metric, job.request.task.metrics).format)
         console.say(f"best     {remote.join(location, BEST)} ({metric} {score}, step {ranked[0]['step']:,})")
+        if comparable:
+            values = first["scores"][metric], ranked[0]["scores"][metric]
+            console.say(f"change   {verdict.comparison(metric, metric_of(metric, job.request.task.metrics), *values)}")
     console.say(f"report   {remote.join(location, page.NAME)}")
+    logged = zip(*read_curves(location).get("train_loss", ((), ())), strict=True)
+    if fall := verdict.late_fall(history.validations, {step: loss for step, loss in logged if loss is not None}):
+        cause = f"its loss fell by {fall:.0%} in the second half"
+        console.say(f"The model was still improving fast: {cause}. It is undertrained, so train it for longer.")
     longer = shlex.join(["--config", remote.join(location, "config.json"), "--resume-from", location])
     console.say(f"longer   python -m whisper_train {longer} --max-steps {2 * history.step}")
 

@@ -107,5 +107,6 @@ def identify(request: Request, dataset: object, fingerprint: str, steps: int, we
         own = _without(as_plain(request.task.added_arguments), as_plain(values))
         fixed |= {f"{part} {flag_of(name)}": value for name, value in own.items()}
     everything = fixed | {"the --load-from weights": weights_hash} | settings.with_role(FIXED)
+    everything = _without({"--ema-weights": False}, everything)  # so that runs keep the names that they always had
     length = f"what fits into {settings.max_minutes:g} min" if settings.max_minutes else steps
     return Identity(everything, {LENGTH: length} | settings.with_role(ADJUSTABLE), _assumed(request.task))

@@ -58,6 +58,7 @@ def capture(task: TrainingTask, history: History, to_host: ToHost = Tensor.cpu) 
         "optimizer": {name: gather_tensors(task, state, to_host) for name, state in stepped.items()},
         "scaler": task.scaler.state_dict() if task.scaler else {},
         "ema": gather_tensors(task, task.ema.weights, to_host) if task.ema else {},
+        "ema_weights": bool(task.ema and job.settings.ema_weights),
     }
 
 # %% ../../nbs/train/state.ipynb #0a5f87aa
@@ -77,7 +78,9 @@ def restore(task: TrainingTask, stored: Checkpoint) -> History:
         return laid_out_like(value.clone(), like) if isinstance(value, Tensor) else value
 
     current = task.model.state_dict()
-    weights = {name: placed(value, current.get(name)) for name, value in checkpoint.weights(stored).items()}
+    weights = {
+        name: placed(value, current.get(name)) for name, value in checkpoint.weights(stored, trained=True).items()
+    }
     load_weights(task.model, weights, "the checkpoint")
     names = {parameter: name for name, parameter in task.model.named_parameters()}
     for optimizer in task.schedule.optimizers:

@@ -18,6 +18,7 @@ import torch
 
 from ..contract.protocols import CountsFlops, offers
 from ..data.loading.indexed import too_many_bad
+from ..reports.samples import keep_clips
 from ..runs.checkpoint import Checkpoint
 from ..runs.history import History, Keeper
 from ..runs.length import OPEN
@@ -310,6 +311,7 @@ class Supervisor(pl.Callback):
             raise
         self._note_bad_samples(result.skipped)
         if self.reporter:
+            keep_clips(self.reporter.run.path, result.clips)
             self.reporter.validated(step, result.scores, previews, result.example_key)
         if self._pace:
             self._pace.validated(time.perf_counter() - began)

@@ -8,7 +8,6 @@ __all__ = ['evaluate']
 # %% ../../nbs/workflows/evaluate.ipynb #e8693666
 import multiprocessing
 import os
-import shlex
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
@@ -18,20 +17,18 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from ..contract.protocols import NormalisesText, Row, offers
+from ..contract.protocols import NormalisesText, Row, Transcribes, offers
 from ..contract.task import Arguments
-from ..data.datasets import layouts
 from ..data.datasets.selecting import select
 from ..data.datasets.shards import Shards
-from ..data.datasets.sources import named_locations
 from ..data.loading.feed import Feed, Step
 from ..data.loading.listing import column_values
-from ..data.loading.loaders import limited_feeds, using_loader, validation_feeds
+from ..data.loading.loaders import limited_feeds, validation_feeds
 from ..data.order.batching import Batching, Share
 from ..runs.checkpoint import LAST
-from ..runs.folder import folder_of, read_config, working_directory
-from ..runs.transfer import differing_columns
+from ..runs.folder import folder_of
 from ..runs.voices import is_voice
+from ..scoring import mistakes
 from whisper_train.scoring.totals import (
     Options,
     Ratios,
@@ -45,14 +42,15 @@ from whisper_train.scoring.totals import (
 from ..support import console
 from ..support.errors import Failure, UserError
 from ..support.files import digest
-from ..support.guard import paths_in
 from ..support.parallel import cores, exit_with_parent
 from ..support.quiet import quiet_libraries
 from ..support.seeding import seed_everything
-from ..support.settings import flag_of, words_of
+from ..support.settings import flag_of
+from . import comparison
 from .generated_speech import speech_judge
+from .held_out import data_of, locations, open_split, shards_in
 from .models import OpenModel, Run, choose_device
-from .request import data_arguments
+from .recognisers import Listener, listener
 from .results import EVALUATION, Results
 from .voice.judging import evaluate_voice
 
@@ -68,38 +66,6 @@ class _Scoring:
     limit: int | None
     options: Options  # for the model's `score`
     adjustments: Options  # for its `adjust`
-
-# %% ../../nbs/workflows/evaluate.ipynb #69d398a9
-def _data(opened: OpenModel, input_dir: str | None) -> tuple[Arguments, str, str]:
-    """The task's arguments for the data, the loader, and the folder that their paths start from."""
-    if input_dir is not None:
-        return data_arguments(opened.task, words_of(input_dir, "--input-dir")), "auto", "."
-    if "global_step" not in opened.stored or (config := read_config(folder_of(opened.run))) is None:
-        problem = f"{opened.run} is not in a run folder, so its data is not known."
-        raise UserError(problem, "Name the data with --input-dir.")
-    with chdir(start := working_directory(config)):
-        words = words_of(config["settings"]["input_dir"], "--input-dir")
-        return data_arguments(opened.task, words, config["dataset"]), config["settings"]["loader"], start
-
-# %% ../../nbs/workflows/evaluate.ipynb #077b2629
-def _open_split(opened: OpenModel, scoring: _Scoring) -> tuple[str, Any]:
-    """The name of the split, and the task's dataset for it. By default that is `test`, if all the data has one."""
-    stored, task = opened.stored, opened.task
-    with using_loader(scoring.loader):
-        train, dataset = task.stored_datasets(scoring.data_arguments, stored["model_arguments"], stored["info"])
-    if not isinstance(first := next(iter(dataset.values())) if isinstance(dataset, Mapping) else dataset, Shards):
-        if scoring.split == "test":
-            problem = f"the task {task.name} loads its own data, and has no test split."
-            raise UserError(problem, "Use --split validation.")
-        return scoring.split or "validation", train if scoring.split == "train" else dataset
-    if column := differing_columns(first.info, stored["info"]):
-        problem = f"{opened.run} was trained on {column} made by another model than this data's."
-        raise UserError(problem, f"Prepare the data with --like {shlex.quote(opened.run)}")
-    datasets = named_locations(first.sources.paths).items()
-    has_test = all("test" in layouts.own_splits(name, location, first.sources) for name, location in datasets)
-    split = scoring.split or ("test" if has_test else "validation")
-    source = replace(first.sources, validation=()) if split == "test" else first.source
-    return split, dataset if split == "validation" else replace(first, source=source, split=split, fraction=1)
 
 # %% ../../nbs/workflows/evaluate.ipynb #07232bf4
 def _steps(feed: Feed, share: Share) -> Iterator[Step]:
@@ -134,7 +100,9 @@ def _score_elsewhere(run: str, device: str, ema: bool, scoring: _Scoring, share:
     console.set_silent(True)
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", max(1, cores() // share.world))))
     (opened := OpenModel.of(run, device, ema)).adjust(scoring.adjustments)
-    return _score_share(opened, _open_split(opened, scoring)[1], scoring, share)
+    return _score_share(
+        opened, open_split(opened, scoring.data_arguments, scoring.loader, scoring.split)[1], scoring, share
+    )
 
 # %% ../../nbs/workflows/evaluate.ipynb #300b875d
 def _score(opened: OpenModel, dataset: object, scoring: _Scoring, world: int) -> dict[str, list[Totals]]:
@@ -172,16 +140,6 @@ def _counts(split: str, shares: list[Totals]) -> dict[str, Any]:
         console.warn("\n  ".join([f"{console.count(len(skipped), 'sample')} could not be scored:", *skipped[:3]]))
     return {"split": split, "samples": samples, "skipped": len(skipped)}
 
-# %% ../../nbs/workflows/evaluate.ipynb #d403db62
-def _locations(arguments: Arguments, dataset: object) -> list[str]:
-    """All that is read as data, by whole paths. A dataset may have borrowed shards that lie elsewhere."""
-    sets = [
-        each for each in (dataset.values() if isinstance(dataset, Mapping) else [dataset]) if isinstance(each, Shards)
-    ]
-    shards = [shard for each in sets for split in select(each.sources, each.split, ()) for shard in split.shards]
-    names = [*paths_in(arguments), *(tar.location for shard in shards for tar in shard.values() if tar)]
-    return [os.path.realpath(name) if os.path.exists(name) else name for name in names if name]
-
 # %% ../../nbs/workflows/evaluate.ipynb #4a24c103
 def _store(results: Results, rows: list[Row], split: str, output: str | os.PathLike[str] | None) -> str | None:
     """Write the rows. The scores are still worth having from a run's folder that is read-only."""
@@ -192,6 +150,30 @@ def _store(results: Results, rows: list[Row], split: str, output: str | os.PathL
             raise
         console.warn(f"{error.problem} Name another file with --output.")
         return None
+
+# %% ../../nbs/workflows/evaluate.ipynb #7f7934c9
+def _from_anywhere(value: Any) -> Any:
+    """`value`, or if it names a file or a folder its whole path."""
+    return os.path.abspath(value) if isinstance(value, (str, os.PathLike)) and os.path.exists(value) else value
+
+# %% ../../nbs/workflows/evaluate.ipynb #e8e506bd
+def _errors(
+    opened: OpenModel, rows: list[Row], normalizer: str, dataset: object, name: str, rival: Listener | None
+) -> Row:
+    """What went wrong in any transcripts in the `rows` of the set `name`, and how they compare with a `rival`'s."""
+    if not (metric := mistakes.word_metric(rows)):
+        return {}
+    normalizer = "none" if metric == "per" else normalizer
+    is_new = offers(opened.model, NormalisesText) and not set(mistakes.KINDS) & set(rows[0])  # a task may count its own
+    found = mistakes.analyse(rows, metric, normalizer) if is_new else {}
+    if rival:
+        if not shards_in(dataset):
+            raise UserError("--against needs shards, and this task loads its own data.", "Leave it out.")
+        clips = comparison.clips_of_set(dataset, name, "comparing", {row["key"] for row in rows})
+        found["against"] = comparison.compare(
+            rows, metric, normalizer, clips, rival, opened.stored["info"].get("language")
+        )
+    return found
 
 # %% ../../nbs/workflows/evaluate.ipynb #b4e1362d
 def evaluate(
@@ -206,6 +188,8 @@ def evaluate(
     ema: bool = False,
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    against: str | os.PathLike[str] | None = None,
+    report: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Score a trained model on a split. A keyword is a flag of the command, and the result is what `--json` prints."""
@@ -216,6 +200,8 @@ def evaluate(
             *(set(options) - {"recogniser", "speaker_model", "normalizer"}),
             *["ema"] * ema,
             *["devices"] * (devices > 1),
+            *["against"] * bool(against),
+            *["report"] * bool(report),
         ]:
             raise UserError(f"{flag_of(unknown[0])} does not go with a voice.", "Leave it out.")
         where: dict[str, Any] = {
@@ -226,18 +212,26 @@ def evaluate(
         }
         return evaluate_voice(str(run), output=output, overwrite=overwrite, **where, **options)
     opened, results, every_row = OpenModel.of(run, device, ema), dict[str, Any](), list[Row]()
+    against, report = opened.unclaimed(options, ("score", "summarise", "adjust"), against=against, report=report)
     judge, others = speech_judge(opened, options)
     own, overall, adjustments = opened.deal(others, "score", "summarise", "adjust")
     opened.adjust(adjustments)
-    arguments, loader, start = _data(opened, None if input_dir is None else os.fspath(input_dir))
+    if (against or report) and not offers(opened.model, Transcribes):
+        problem = f"--{'against' if against else 'report'} is for recognisers, and {opened.run} does not transcribe."
+        raise UserError(problem, "Leave it out.")
+    rival = listener(os.fspath(against), opened.device) if against else None
+    adjustments = {name: _from_anywhere(value) for name, value in adjustments.items()}
+    arguments, loader, start = data_of(opened, None if input_dir is None else os.fspath(input_dir))
     scoring, declared = _Scoring(arguments, loader, split, batch_size, limit, own, adjustments), opened.task.metrics
-    anywhere = replace(opened, run=os.path.abspath(opened.run) if os.path.exists(opened.run) else opened.run)
+    anywhere = replace(opened, run=_from_anywhere(opened.run))
     with chdir(start):
-        split, dataset = _open_split(anywhere, scoring)
-        data = _locations(arguments, dataset)
-    guard = opened.guard(overwrite, data, options)
+        split, dataset = open_split(anywhere, arguments, loader, split)
+        data = locations(arguments, dataset)
+    guard = opened.guard(overwrite, data, options, against)
     if output:
         guard.check(output, EVALUATION)
+    if report:
+        guard.check(report, comparison.PAGE)
     with chdir(start):
         for name, shares in (sets := _score(anywhere, dataset, scoring, devices)).items():
             counts, (terms, metrics, rows) = _counts(split, shares), summarise(shares, opened.model, overall)
@@ -250,11 +244,19 @@ def evaluate(
                 facts = {"normalizer": judge.normalizer, "recogniser": judge.recogniser, "generated": len(rows)}
             figures = {key: float(value) for key, value in ({"loss": sum(terms.values())} | metrics).items()}
             spread = {"intervals": intervals(rows), "speakers": _by_speaker(rows, dataset)}
-            results[name] = counts | figures | facts | spread
+            errors = _errors(opened, rows, facts.get("normalizer", "basic"), dataset, name, rival)
+            results[name] = (
+                counts | figures | facts | {key: each for key, each in errors.items() if key not in figures} | spread
+            )
             every_row += [row | ({"set": name} if len(sets) > 1 else {}) for row in rows]
+        ranked, first = worst_first(every_row, declared), next(iter(results.values()))
+        page = report and comparison.worst_clips_page(f"{opened.run}: {split}", ranked, dataset, first)
+    if report and page:
+        with guard.write(report, comparison.PAGE) as target:
+            target.write(page)
     model = os.path.realpath(folder_of(opened.run))
     beside = model if not os.path.exists(os.path.join(model, LAST)) else ""  # models without a run share this folder
     file = Results(opened.run, digest([data, beside]), input_dir is None, guard)
-    written = _store(file, worst_first(every_row, declared), split, output) if every_row else None
-    summary = {**next(iter(results.values())), "step": opened.stored.get("global_step"), "utterances": written}
+    written = _store(file, ranked, split, output) if every_row else None
+    summary = {**first, "step": opened.stored.get("global_step"), "utterances": written}
     return summary | ({"sets": results} if len(results) > 1 else {})

@@ -17,10 +17,11 @@ from typing import Any
 
 from torch import nn
 
-from ..contract.protocols import Exports, NamesExportFormats, offers
+from ..contract.protocols import CarriesInfo, Exports, NamesExportFormats, offers
 from ..families.voice import onnx_export
 from ..families.voice.chain import Sound, Timing
 from ..runs import exports
+from ..runs.checkpoint import plain
 from ..runs.models import leave_out, training_only_parts
 from ..runs.voices import MODELS, VoiceRecord, is_voice
 from ..support import console
@@ -131,12 +132,13 @@ def export(
         model.load_state_dict(weights)
         changes.append(f"averaged over the steps {', '.join(map(str, steps))}")
     opened.adjust(adjustments)
-    changes += [f"with {flag_of(name)} {value}" for name, value in adjustments.items()]
+    changes += [f"with {flag_of(name)} {os.path.basename(str(value))}" for name, value in adjustments.items()]
     leave_out(model, parts := training_only_parts(model))
     if format != OURS and offers(model, Exports):
         _write(lambda where: model.export(format, where, **own), path, guard)
     else:
-        stored = opened.stored | {"left_out": parts}
+        carried = plain(model.carried_info, "the model's carried_info") if offers(model, CarriesInfo) else {}
+        stored = opened.stored | {"left_out": parts, "info": {**opened.stored["info"], **carried}}
         _write(partial(exports.write_export, stored, opened.model.state_dict(), changes), path, guard)
         if task.reference.endswith(".py"):
             console.warn(f"the export names its task by path, {task.reference}, so that file must go with it.")

@@ -8,7 +8,8 @@ __all__ = ['SPEECH', 'ARRAY', 'RESULTS', 'result_row', 'infer']
 # %% ../../nbs/workflows/infer.ipynb #5e239c71
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ import numpy as np
 import torch
 
 from ..audio.io import Audio, container_of, encode
-from ..contract.protocols import Infers, offers
+from ..contract.protocols import Infers, Subtitles, offers
 from ..data.shards.npy import write_npy
 from ..support import console
 from ..support.errors import BadSample, Failure, UserError
-from ..support.guard import Kind
+from ..support.guard import Guard, Kind
+from ..text import cues
+from . import transcripts
 from .models import OpenModel
 
 # %% ../../nbs/workflows/infer.ipynb #a2a2948c
@@ -56,10 +59,10 @@ def result_row(name: str, value: Any) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _result(model: Infers, name: str, options: Mapping[str, Any]) -> Any:
+def _result(work: Callable[[str], Any], name: str) -> Any:
     """What the model makes of one file, or why it cannot."""
     try:
-        return model.infer(name, **options)
+        return work(name)
     except BadSample as error:
         return UserError(f"{name} cannot be used: {error}.", "Check the file.")
     except Failure:
@@ -67,9 +70,27 @@ def _result(model: Infers, name: str, options: Mapping[str, Any]) -> Any:
     except UserError as error:
         return error
 
+# %% ../../nbs/workflows/infer.ipynb #cb6fdbbd
+def _subtitler(
+    model: Any, format: str, files: Sequence[str], output: str | None, options: Mapping[str, Any], guard: Guard
+) -> Callable[[str], Any]:
+    """What gives a file's cues, once it is known that there is somewhere to put them."""
+    if not output and len(files) > 1 and format != "json":
+        raise UserError(f"several inputs make several {format} files.", "Add -o FOLDER.")
+    for name in files if output else ():
+        guard.check(_output_path(output, name, files, f".{format}"), transcripts.SUBTITLES)
+    own = {name: value for name, value in options.items() if name != "word_times"}  # which cues have anyway
+    own = transcripts.options_of(model.segments if offers(model, Subtitles) else model.transcribe, own, "--format")
+    return partial(transcripts.segments, model, options=own)
+
 # %% ../../nbs/workflows/infer.ipynb #4d208fa6
 def infer(
-    opened: OpenModel, files: Sequence[str], output: str | None = None, overwrite: bool = False, **options: Any
+    opened: OpenModel,
+    files: Sequence[str],
+    output: str | None = None,
+    overwrite: bool = False,
+    format: str | None = None,
+    **options: Any,
 ) -> Iterator[tuple[str, Any]]:
     """Each of `files` with the model's result, the path that the result was written to, or a `UserError`."""
     if not offers(model := opened.model, Infers):
@@ -77,19 +98,31 @@ def infer(
         remedy = "Use say, with an s2a model." if opened.task.name == "t2s" else own
         raise UserError(f"a model of {opened.task.name} has nothing to infer.", remedy)
     if missing := [name for name in files if not os.path.isfile(name)]:
-        raise UserError(f"{missing[0]} is not a file.", "Check the path.")
+        raise UserError(f"{missing[0]} is not a file.", "Add --stream." if missing[0] == "-" else "Check the path.")
     guard, results, faults, path = opened.guard(overwrite, files, options), [], list[UserError](), None
-    if output and not os.path.isdir(output):
-        guard.check(output, SPEECH, ARRAY, RESULTS)
+    (format,) = opened.unclaimed(options, ("infer", "adjust"), format=format)
     options, adjustments = opened.deal(options, "infer", "adjust")
+    work: Callable[[str], Any] = partial(model.infer, **options)
+    if format := transcripts.format_for(model, format, output):
+        work = _subtitler(model, format, files, output, options, guard)
+    elif output and not os.path.isdir(output):
+        guard.check(output, SPEECH, ARRAY, RESULTS)
     opened.adjust(adjustments)
     with console.Progress("file", len(files), stderr=True) as progress:
         for number, name in enumerate(files):
             progress.update(number)
-            if isinstance(value := _result(model, name, options), UserError):
+            if isinstance(value := _result(work, name), UserError):
                 faults.append(value)
                 if len(faults) == len(files):
                     raise faults[0]
+            elif format and output:
+                with guard.write(
+                    path := _output_path(output, name, files, f".{format}"), transcripts.SUBTITLES
+                ) as file:
+                    file.write(cues.formatted(value, format).encode(errors="replace"))
+                value = str(path)
+            elif format:
+                value = cues.as_document(value) if format == "json" else cues.formatted(value, format)
             elif isinstance(value, Audio) or (hasattr(value, "shape") and output):
                 is_audio = isinstance(value, Audio)
                 path = _output_path(output, name, files, ".wav" if is_audio else ".npy")

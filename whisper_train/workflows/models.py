@@ -8,7 +8,7 @@ __all__ = ['Run', 'choose_device', 'OpenModel']
 # %% ../../nbs/workflows/models.ipynb #2915cdfd
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,6 +79,15 @@ class OpenModel:
         if unknown := [name for name in options if name not in known]:
             raise UserError(f"the model of {self.run} has no option {unknown[0]}.", suggest(unknown[0], known))
         return [{name: options[name] for name in names if name in options} for names in accepted]
+
+    def takes(self, option: str, methods: Sequence[str]) -> bool:
+        """Whether one of the model's `methods` has that `option`."""
+        return any(option in inspect.signature(getattr(self.model, name, lambda: None)).parameters for name in methods)
+
+    def unclaimed(self, options: dict[str, Any], methods: Sequence[str], **given: Any) -> list[Any]:
+        """The values `given` to a command. One that the model's `methods` take moves to `options`, and is `None`."""
+        options |= {name: value for name, value in given.items() if value is not None and self.takes(name, methods)}
+        return [None if name in options else value for name, value in given.items()]
 
     def adjust(self, options: Mapping[str, Any]) -> None:
         """Change the model by its own `adjust`, if any `options` were given for that."""

@@ -6,6 +6,7 @@
 __all__ = ['Layer', 'read_config_file', 'data_arguments', 'make_request']
 
 # %% ../../nbs/workflows/request.ipynb #eafae289
+import inspect
 import os
 import time
 import tomllib
@@ -21,7 +22,7 @@ from ..support import remote, site
 from ..support.errors import UserError, first_line
 from ..support.files import check_format
 from ..support.reading import check_nesting, decode_text, parse_json, too_deep
-from ..support.settings import FIELDS, FINETUNING_RATE, Settings, flag_of, resolve, words_of
+from ..support.settings import FIELDS, FINETUNING_RATE, Settings, flag_of, in_effect, resolve, words_of
 
 if TYPE_CHECKING:
     from whisper_train.train.request import Request
@@ -61,7 +62,8 @@ def read_config_file(location: str) -> tuple[Mapping[str, Any], Mapping[str, Any
     """The flags in a JSON, TOML or YAML file, or in a run's `config.json`; and in that case all of the file."""
     if "format" not in (values := _read_file(location)):
         return values, None
-    return dict(values["settings"], resume_from=None), values  # it stands for the run, and not for its last attempt
+    settings = in_effect(values["settings"]) | {"resume_from": None}  # it stands for the run, not for its last attempt
+    return settings, values
 
 # %% ../../nbs/workflows/request.ipynb #2ec3043d
 def _tunables(task: Task, signature: Signature, settings: Settings, inherited: Arguments) -> tuple[Any, set[str]]:
@@ -83,11 +85,14 @@ def _tunables(task: Task, signature: Signature, settings: Settings, inherited: A
     drawn = {each.name for each in fields(tunables) if getattr(tunables, each.name) != each.default}
     return tunables, set(typed) | drawn
 
-# %% ../../nbs/workflows/request.ipynb #4f1dd5b6
-def _defaults(task: Task, model_arguments: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    """The task's `DEFAULTS`, which may be a function of its model's arguments, once those are known."""
+# %% ../../nbs/workflows/request.ipynb #be55b424
+def _defaults(task: Task, model: Arguments | None, data: Arguments | None = None) -> Mapping[str, Any]:
+    """The task's `DEFAULTS`, which may be a function of its `model`'s arguments and its `data`'s, once known."""
     defaults: Any = getattr(task.module, "DEFAULTS", {})
-    return dict(defaults if not callable(defaults) else {} if model_arguments is None else defaults(model_arguments))
+    if not callable(defaults) or model is None:
+        return {} if callable(defaults) else dict(defaults)
+    wants_data = "data_arguments" in inspect.signature(defaults).parameters
+    return dict(defaults(model, data_arguments=data) if wants_data else defaults(model))
 
 # %% ../../nbs/workflows/request.ipynb #3e911f29
 def _defaults_help(task: Task, model: Signature, words: list[str]) -> str:
@@ -107,15 +112,21 @@ def _defaults_help(task: Task, model: Signature, words: list[str]) -> str:
 
 # %% ../../nbs/workflows/request.ipynb #7a040b60
 def _settle(
-    given: list[Layer], task: Task, model: Arguments | None, tunables: object, chosen: set[str], fine_tuning: bool
+    given: list[Layer], task: Task, defaults: Arguments, tunables: object, chosen: set[str], fine_tuning: bool
 ) -> tuple[Settings, dict[str, str]]:
     values = {name: value for name, value in vars(tunables).items() if name in FIELDS} if tunables else {}
     strong: list[Layer] = [*given, ("Tunables", {name: value for name, value in values.items() if name in chosen})]
-    weak = [("Tunables", values), ("DEFAULTS", _defaults(task, model)), ("settings.ini", site.section("train"))]
+    weak = [("Tunables", values), ("DEFAULTS", defaults), ("settings.ini", site.section("train"))]
     if fine_tuning:
         tenth = (FINETUNING_RATE, {"lr0": resolve(weak)[0].lr0 / 10})
         strong += [("FINETUNE_DEFAULTS", getattr(task.module, "FINETUNE_DEFAULTS", {})), tenth]
     return resolve(strong + weak)
+
+# %% ../../nbs/workflows/request.ipynb #7de275d8
+def _as_stored(task: Task, signature: Signature, stored: Arguments) -> dict[str, Any]:
+    """A run's `stored` arguments by flag name, with the old behaviour's value for each that is newer than the run."""
+    names = [each.name for each in signature.arguments]
+    return {name: value for name, value in task.added_arguments.items() if name in names} | signature.flattened(stored)
 
 # %% ../../nbs/workflows/request.ipynb #f0395e2d
 def data_arguments(task: Task, words: list[str], stored: Arguments | None = None) -> dict[str, Any]:
@@ -125,7 +136,7 @@ def data_arguments(task: Task, words: list[str], stored: Arguments | None = None
         from whisper_train.workflows.prepare.demo import demo_dataset
 
         words = [str(demo_dataset())]
-    return signature.parse(words, signature.flattened({**task.added_arguments, **stored}) if stored else None)
+    return signature.parse(words, _as_stored(task, signature, stored) if stored else None)
 
 # %% ../../nbs/workflows/request.ipynb #ca57756b
 def _starting_weights(load_from: str | None) -> dict[str, Any] | None:
@@ -152,15 +163,23 @@ def make_request(typed: Mapping[str, Any], config: str | None) -> "Request | str
         summary = (task.module.__doc__ or task.name).strip().splitlines()[0]
         own_flags = [each.help() for each in (every if task.tunables else every[:2])]
         return "\n".join([summary + "\n", *own_flags, _defaults_help(task, model, model_words)]).rstrip()
-    early = _settle(given, task, None, None, set(), fine_tuning=False)[0]
+    early = _settle(given, task, _defaults(task, None), None, set(), fine_tuning=False)[0]
     start = _starting_weights(early.load_from)
     own = start if start and start["task"]["name"] == task.name else {}  # whose architecture holds, where none is typed
-    model_arguments = model.parse(model_words, own.get("model_arguments"))
+    before = repeated if repeated and repeated["settings"]["task"] == early.task else {}  # defaults may have changed
+    model_arguments = model.parse(
+        model_words, _as_stored(task, model, before["model"]) if before else own.get("model_arguments")
+    )
     tunables, chosen = _tunables(task, tunable, early, own.get("tunables", {}))
-    settings, origins = _settle(given, task, model_arguments, tunables, chosen, fine_tuning=bool(early.load_from))
+    settle = partial(_settle, given, task, tunables=tunables, chosen=chosen, fine_tuning=bool(early.load_from))
+    data_words = words_of(settle(_defaults(task, model_arguments))[0].input_dir, "--input-dir")
+    same_data = before and before["settings"]["input_dir"] == early.input_dir
+    data = data_arguments(task, data_words, before["dataset"] if same_data else None)
+    settings, origins = settle(_defaults(task, model_arguments, data))
+    if settings.ema_weights and origins["ema_weights"] == "flag" and not settings.ema_decay:
+        raise UserError("--ema-weights needs a moving average.", "Add --ema-decay 0.999.")
     if tunables:  # the model sees the values that are used
         vars(tunables).update({name: getattr(settings, name) for name in vars(tunables) if name in FIELDS})
-    data = data_arguments(task, words_of(settings.input_dir, "--input-dir"))
     from whisper_train.train.request import Request
 
     return Request(settings, origins, task, model_arguments, data, tunables, start, began=began, repeated=repeated)

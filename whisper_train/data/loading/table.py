@@ -20,7 +20,7 @@ from ..datasets.manifest import COLUMNS
 from ..datasets.structure import Split
 from ..shards import index as indexes
 from ..shards.index import Index
-from ..shards.members import OPTIONAL, decoder, fields_of
+from ..shards.members import OPTIONAL, SUBTITLE_CUES, decoder, fields_of
 from ..shards.staging import IndexedTar
 from ...support.errors import UserError
 from ...support.files import digest
@@ -113,7 +113,11 @@ class SampleTable:
             self.counts[number], self.longest[number] = len(rows.lengths), rows.lengths.max(initial=0)
             self.total_length += float(rows.lengths.sum(dtype=np.float64))
             self.tars.append(rows.tars)
-            contents.append([[tar.sha256 for tar in rows.tars], len(rows.hashes), int(rows.hashes.sum())])
+            # Runs were stored before the cues were read. They lie in a tar that is counted anyway.
+            hashes = [
+                tar.sha256 for tar, column in zip(rows.tars, rows.columns, strict=True) if column != SUBTITLE_CUES
+            ]
+            contents.append([hashes, len(rows.hashes), int(rows.hashes.sum())])
         if split.samples and self.stored < split.samples and not self.missing.count:
             example = f"{split.root} lists {split.samples:,} samples, and its shards hold {self.stored:,}"
             self.missing.add(split.samples - self.stored, example)

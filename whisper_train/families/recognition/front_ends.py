@@ -30,12 +30,15 @@ def describe_wav2vec(name: str) -> dict[str, Any]:
     return describe_model(name, "AutoConfig", "AutoFeatureExtractor")
 
 # %% ../../../nbs/families/recognition/front_ends.ipynb #c27a46d2
-def describe_front_end(data: Sources, before: Info, pretrained: str | None, key: str = "encoder") -> dict[str, Any]:
-    """A `pretrained` model under `key`, or else the filter bank's statistics, from `before` or from the data."""
+def describe_front_end(
+    data: Sources, before: Info, pretrained: str | None, key: str = "encoder", kind: str = "plain"
+) -> dict[str, Any]:
+    """A `pretrained` model under `key`, or else the statistics of that `kind` of filter bank, from `before` if any."""
     if pretrained is not None:
         return {key: describe_wav2vec(pretrained)}
     clips = (sample["audio"] for sample in survey(data, ["audio"], SURVEY_CLIPS))
-    return {"bands": before.get("bands") or fbank.statistics(clips)}
+    is_known = "bands" in before and before["bands"].get("kind", "plain") == kind
+    return {"bands": before["bands"] if is_known else fbank.statistics(clips, kind)}
 
 # %% ../../../nbs/families/recognition/front_ends.ipynb #7b9ab856
 class Wav2Vec:

@@ -125,13 +125,17 @@ class Units:
             text = " ".join(spelling.disambiguated(text, self.record.get("dotless", False)).split())
         return None if fault else numbers, " ".join(symbols) if self.kind == "phonemes" else text
 
+    def starts_word(self, number: int) -> bool:
+        """Whether the unit with that `number` begins a word."""
+        return self.kind == "phonemes" or self.symbols[number][0] in (" ", WORD_START)
+
     def spelt(self, numbers: Sequence[int]) -> Words:
         """The words that the units `numbers` spell, each with its symbols. A phoneme counts as a word."""
         words: list[list[str]] = []
-        for symbol in (self.symbols[number] for number in numbers):
-            if not words or self.kind == "phonemes" or symbol[0] in (" ", WORD_START):
+        for number in numbers:
+            if not words or self.starts_word(number):
                 words.append([])
-            words[-1].append(symbol)
+            words[-1].append(self.symbols[number])
         return [("".join(symbols).lstrip(f" {WORD_START}"), symbols) for symbols in words]
 
     def text(self, numbers: Sequence[int]) -> str:

@@ -7,9 +7,7 @@ __all__ = ['PACKAGE', 'ABOUT', 'MODULES', 'write_graphs', 'write_reader']
 
 # %% ../../../nbs/families/voice/onnx_export.ipynb #3ca9234d
 import json
-import logging
 import shutil
-import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from importlib import metadata, resources
@@ -17,41 +15,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from .chain import Sound, Timing
+from ...nn.onnx_graphs import write_graph
 from ...support.errors import require
 from ...text.front_end import PORTABLE
 
 PACKAGE, ABOUT = "voice_reader", "reader.json"
 MODULES = (*PORTABLE, "text/durations.py", "families/voice/reader.py")
 
-# %% ../../../nbs/families/voice/onnx_export.ipynb #9bfd60e4
-def _write_graph(
-    module: nn.Module, given: Mapping[str, Any], shapes: Sequence[Any], outputs: list[str], path: Path
-) -> None:
-    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        options: dict[str, Any] = {"input_names": list(given), "output_names": outputs, "dynamic_shapes": shapes}
-        program = torch.onnx.export(module.eval(), tuple(given.values()), dynamo=True, verbose=False, **options)
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # the tracebacks of the export, with this machine's paths
-    program.save(path, external_data=False)
-
 # %% ../../../nbs/families/voice/onnx_export.ipynb #a47ea220
 def write_graphs(timing: Timing, sound: Sound, about: Mapping[str, Any], folder: Path) -> None:
     """`timing.onnx` and `sound.onnx`, for one sentence of any length."""
-    require("onnxscript", "onnx", "Exporting as ONNX")
     (sound := deepcopy(sound)).vocoder.transform.use_matrices()
     units, frames = torch.export.Dim("units"), torch.export.Dim("frames")
     given = {"units": torch.ones(1, 7, dtype=torch.long), "speaker": torch.zeros(1, dtype=torch.long)}
-    _write_graph(timing, given, [{1: units}, None], ["lasts", "frames"], folder / "timing.onnx")
+    write_graph(timing, given, [{1: units}, None], ["lasts", "frames"], folder / "timing.onnx")
     given = {"units": given["units"], "durations": 3 * given["units"], "speaker": given["speaker"]}
     given |= {"band_noise": torch.zeros(1, 21, about["bands"]), "sample_noise": torch.zeros(1, 21 * about["hop"])}
     shapes = [{1: units}, {1: units}, None, {1: frames}, {1: about["hop"] * frames}]
-    _write_graph(sound, given, shapes, ["wave"], folder / "sound.onnx")
+    write_graph(sound, given, shapes, ["wave"], folder / "sound.onnx")
 
 # %% ../../../nbs/families/voice/onnx_export.ipynb #0a81f7fd
 def _copy_number_rules(languages: Sequence[str], folder: Path) -> None:

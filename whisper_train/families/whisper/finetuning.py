@@ -23,7 +23,9 @@ from ...contract.protocols import Batch, Row
 from ...contract.task import Info
 from . import windows
 from .decoding import BAN_LISTS, without_bans
+from .ggml import ggml_parts
 from .prompts import Prompts, build_whisper
+from .timestamps import timed_segments
 from .transcriber import CLIPS_AT_ONCE, Spoken, Transcriber, greedy_transcripts
 from ...nn import whisper
 from ...nn.blocks import is_sharded
@@ -32,7 +34,7 @@ from ...optim.groups import spare_from_decay
 from ...scoring.error_rates import Normalizer, scored_text
 from ...support import console
 from ...support.errors import UserError, require
-from ...support.files import new_folder
+from ...support.files import atomic_write, new_folder
 from ...support.parallel import batches_of
 
 # %% ../../../nbs/families/whisper/finetuning.ipynb #15a7d9ce
@@ -57,7 +59,7 @@ def unfreeze(model: Any, method: Method, lora_rank: int) -> None:
 class FineTuned(nn.Module):
     """A batch is `windows.Windows`. `masks` are SpecAugment's numbers of masks over time and over bands."""
 
-    export_formats: ClassVar = {"transformers": "", "ctranslate2": ""}
+    export_formats: ClassVar = {"transformers": "", "ctranslate2": "", "ggml": ".bin"}
 
     def __init__(self, model: Any, masks: tuple[int, int], info: Info, normalizer: str) -> None:
         super().__init__()
@@ -81,7 +83,7 @@ class FineTuned(nn.Module):
             features = spec_augment(features.mT, frames, *self.masks).mT
         return whisper.encode(self.whisper.model.encoder, features)
 
-    def forward(self, waves: Tensor, inputs: Tensor, targets: Tensor, said: Spoken) -> tuple[Tensor, Tensor]:
+    def forward(self, waves: Tensor, inputs: Tensor, targets: Tensor, said: Spoken) -> tuple[Tensor, Any]:
         """The logits of the predicted tokens, as (tokens, vocabulary), and the loss."""
         states, real = self._states(waves), windows.predicted_places(targets)
         self._heard = None if self.training else (waves, states)
@@ -119,12 +121,21 @@ class FineTuned(nn.Module):
             for own, each in zip(said, written, strict=True)
         ]
 
-    def transcribe(self, clips: Sequence[Audio], language: str | None = None) -> list[str]:
-        """The text of clips of up to 30 s."""
+    def _transcriber(self, language: str | None) -> tuple[Transcriber, str | None]:
+        """Itself as a `Transcriber`, and the code to give it for `language`: none if that is to be detected."""
         slots = self.info["slots"]
         slot = self.prompts.slot(language, self.info["borrowed"]) if language else slots[0] if len(slots) == 1 else None
         loaded = self.whisper, self.prompts.tokenizer
-        transcriber = Transcriber(self.info["whisper"]["name"], loaded=loaded, longest=self.longest_text)
+        return Transcriber(self.info["whisper"]["name"], loaded=loaded, longest=self.longest_text), slot
+
+    def segments(self, input: str | Audio, language: str | None = None) -> list[Row]:
+        """Subtitles for a recording of any length, by the model's own timestamps."""
+        transcriber, slot = self._transcriber(language)
+        return [row for start, clip in pieces_of(input) for row in timed_segments(transcriber, start, clip, slot)]
+
+    def transcribe(self, clips: Sequence[Audio], language: str | None = None) -> list[str]:
+        """The text of clips of up to 30 s."""
+        transcriber, slot = self._transcriber(language)
         return [text for text, _ in transcriber(clips, [slot] * len(clips))]
 
     def infer(
@@ -171,7 +182,11 @@ class FineTuned(nn.Module):
             )
 
     def export(self, format: str, path: Path) -> None:
-        """Write a folder for `transformers`, or for faster-whisper."""
+        """Write a folder for `transformers` or for faster-whisper, or a file for whisper.cpp."""
+        if format == "ggml":
+            with atomic_write(path) as file:
+                file.writelines(ggml_parts(self._merged(), self.prompts.tokenizer))
+            return
         with new_folder(path) as folder:
             if format == "transformers":
                 self._write_folder(folder)

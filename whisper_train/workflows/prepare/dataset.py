@@ -27,7 +27,8 @@ from .planning import plan
 from .store import Store, located
 from .worklist import Worklist, finish
 
-FIRST_ARGUMENTS = dict.fromkeys(("s2a", "t2s", "ctc", "acoustic", "variance", "vocoder"), "--size micro")
+FIRST_ARGUMENTS = dict.fromkeys(("s2a", "t2s", "acoustic", "variance", "vocoder"), "--size micro")
+FIRST_ARGUMENTS |= dict.fromkeys(("ctc", "transducer", "seq2seq"), "--size micro")
 FIRST_ARGUMENTS |= {"whisper": "--size tiny", "vq_stoks": "--size tiny", "pretrain": "--objective tera --size micro"}
 FIRST_ARGUMENTS |= {"probe": "--upstream fbank --label speaker"}
 

@@ -36,6 +36,7 @@ from ...support import console, remote
 from ...support.errors import UserError
 from ...support.guesses import note
 from ...support.settings import flag_of
+from .aligning import cut_by_text
 from .borrowing import borrow, borrow_new
 from .estimate import announce
 from .jobs import Worker
@@ -43,6 +44,7 @@ from .options import Options
 from .sidecars import ShardClips
 from .store import Store, located
 from whisper_train.workflows.prepare.worklist import (
+    SOURCES,
     ShardJob,
     Worklist,
     in_reading_order,
@@ -75,11 +77,15 @@ def _folder_of_recordings(source: str, root: str, options: Options) -> CorpusFol
 # %% ../../../nbs/workflows/prepare/planning.ipynb #0159c69b
 def _recordings(folder: CorpusFolder, store: Store, options: Options, worklist: Worklist) -> list[Recording]:
     """The source's recordings that are not in the dataset yet, each in its split."""
-    corpus = read_corpus(folder, Reading(**options.reading), options.max_seconds)
+    aligner = None if options.dry_run else options.flags["align"]
+    corpus = read_corpus(folder, Reading(**options.reading, keeps_lines=bool(aligner)), options.max_seconds)
     splitting, splits = worklist.manifest["splitting"], worklist.manifest["splits"]
     recordings, worklist.rejected = corpus.recordings, corpus.rejected
     if options.language:
         recordings = [replace(each, metadata={"language": options.language} | each.metadata) for each in recordings]
+    if aligner:
+        stored = {line["key"] for line in store.read_lines(SOURCES) or () if line["used"]}
+        recordings = cut_by_text(recordings, aligner, options.max_seconds, stored, worklist.rejected)
     named = split_in_name(os.path.basename(worklist.source)) or "train"
     if not corpus.has_splits and named != "train" and splits:
         problem = f"{worklist.source} is named like a {named} set, and would be added to train."

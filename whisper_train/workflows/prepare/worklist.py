@@ -17,6 +17,7 @@ from ...corpora.recordings import Recording
 from ...data.datasets import manifest
 from ...data.datasets.problems import Problem
 from ...data.shards.index import hash_key
+from ...data.shards.members import SUBTITLE_CUES
 from ...support import console, remote
 from ...support.errors import UserError
 from ...support.files import check_format, digest
@@ -83,7 +84,8 @@ class Worklist:
 # %% ../../../nbs/workflows/prepare/worklist.ipynb #b5195ba5
 def ledger_line(recording: Recording) -> dict[str, Any]:
     """What tells a recording from a changed one, short of reading it."""
-    said = [recording.metadata, recording.start, recording.end, recording.channel]
+    labels = {name: value for name, value in recording.metadata.items() if name != SUBTITLE_CUES}  # which came later
+    said = [labels, recording.start, recording.end, recording.channel]
     said += [recording.track] if recording.track else []
     return {"key": recording.key, "said": digest(said)[:16], "stamp": recording.stamp}
 

@@ -15,8 +15,8 @@ from ...audio.io import Audio
 from ...data.datasets import layouts
 from ...data.datasets.shards import Shards
 from ...data.datasets.sources import Sources, named_locations
-from ...data.loading.loaders import limited_feeds, validation_feeds
-from ...data.order.batching import Batching, Share
+from ...data.loading.loaders import limited_feeds, read_once, validation_feeds
+from ...data.order.batching import Batching
 from ...data.shards.members import Sample
 from ...reports import page
 from ...reports.samples import player
@@ -31,11 +31,8 @@ COLUMNS, SHOWN = ("audio", "text", "speaker", "language"), 8
 def samples_in(data: Sources, split: str, columns: Sequence[str], limit: int) -> Iterator[Sample]:
     """About `limit` samples of a split that is not trained on."""
     dataset = Shards(data, split, columns, collate=tuple)
-    for feed in limited_feeds(validation_feeds(dataset, Batching(8)), limit, in_all=True).values():
-        for step in feed.once(Share(), 0):
-            if step.error:
-                raise step.error
-            yield from (sample for batch in step.batches for sample in batch.arguments)
+    for samples in read_once(limited_feeds(validation_feeds(dataset, Batching(8)), limit, in_all=True).values()):
+        yield from samples
 
 
 def held_out(data: Sources, split: str | None, limit: int) -> tuple[str, list[Sample]]:

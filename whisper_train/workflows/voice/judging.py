@@ -35,7 +35,8 @@ from ...support.files import digest
 from ...support.guard import Guard
 from ...support.parallel import batches_of
 from ...support.settings import words_of
-from ..generated_speech import SAMPLES, Listener, cosine, listener
+from ..generated_speech import SAMPLES, cosine
+from ..recognisers import Listener, listener
 from ..results import EVALUATION, Results
 from .held_out import held_out, spoken
 from .speaking import Voice
