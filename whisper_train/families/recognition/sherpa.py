@@ -97,7 +97,7 @@ def _write_graphs(model: Any, parts: dict[str, nn.Module], folder: Path) -> None
     if "joiner" in parts:
         facts, given = {"context_size": CONTEXT, "vocab_size": units}, {"y": torch.zeros(2, CONTEXT, dtype=torch.long)}
         write_graph(parts["decoder"], given, [BATCH], ["decoder_out"], folder / "decoder.onnx", facts)
-        width = parts["joiner"].width
+        width = model.joiner.width
         given = {"encoder_out": torch.zeros(2, width + units), "decoder_out": torch.zeros(2, width)}
         write_graph(parts["joiner"], given, [BATCH] * 2, ["logit"], folder / "joiner.onnx", {"joiner_dim": width})
 
