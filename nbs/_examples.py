@@ -148,3 +148,19 @@ def corpus_folder(files):
         Path(root, name).parent.mkdir(parents=True, exist_ok=True)
         Path(root, name).write_text(text, "utf-8")
     return CorpusFolder(root)
+
+
+def save_small_mimi(folder):
+    """A Mimi with random weights and four codebooks of 64, at the real one's rates."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    widths = {"hidden_size": 16, "upsample_groups": 16, "intermediate_size": 16, "head_dim": 8, "num_filters": 2}
+    layers = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    books = {"codebook_size": 64, "codebook_dim": 8, "vector_quantization_hidden_dimension": 8, "num_quantizers": 4}
+    model = transformers.MimiModel(transformers.MimiConfig(**widths, **layers, **books))
+    for name, values in model.state_dict().items():
+        if name.endswith("embed_sum"):  # all of one length, so that even small states choose among them
+            values.copy_(torch.nn.functional.normalize(torch.randn_like(values), dim=1))
+    model.save_pretrained(folder)

@@ -25,7 +25,8 @@ from whisper_train.support.transfers import keep_host_copies
 
 TASKS = {
     "s2a micro --depth 1 --heads 1 --quantizers 2": "tokens",
-    "t2s micro --depth 1 --heads 1": "tokens",
+    "s2a micro --depth 1 --heads 1 --quantizers 2 --pattern depth": "tokens",
+    "t2s micro --depth 1 --heads 1 --speaker-vectors": "tokens",
     "vq_stoks tiny-whisper --codes 16 --code-width 8 --window-seconds 3": "tokens",
     "whisper tiny-whisper --method lora --lora-rank 2": "tokens",
     "ctc micro --subsampling 4": "tokens",

@@ -327,7 +327,7 @@ def test_every_command_that_a_message_gives_is_parsed_by_its_program(monkeypatch
 
 def test_every_flag_and_extra_that_a_message_names_exists():
     known = set(re.findall(r"--[a-z][\w-]*", (ROOT / "docs/flags.md").read_text()))
-    others = {"--private", "--sort", "--dereference", "--hard-dereference"}  # of the programs above
+    others = {"--private", "--sort", "--dereference", "--hard-dereference", "--no-deps"}  # of the programs above
     sentences = [text for text in texts_in_the_source() if " " in text]
     named = {flag for text in sentences for flag in re.findall(r"(?<![\w-])--[a-z][a-z\d-]+[a-z\d](?![\w-])", text)}
     assert {flag.replace("--no-", "--") for flag in named - known - others} <= known

@@ -4,6 +4,8 @@ import gc
 import sys
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -30,6 +32,8 @@ from whisper_train.train.passes import Passes, weights_of
 
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+PROMPTED = {"prompt_seconds": 1, "dataset": SimpleNamespace(info={"speaker_width": 0})}
 
 
 def small(task, tunables=None, **options):
@@ -89,12 +93,19 @@ ROOMY = [tight_shape(np.array([[100, 300]] * 3)), tight_shape(np.array([[30, 90]
         (s2a, {}, {}),
         (s2a, {"causal_encoder": True}, {"aligned": True, "quantizers": 2}),
         (s2a, {}, {"aligned": True, "padded_encoder": True}),
+        (s2a, {}, {"pattern": "depth", "aligned": True, **PROMPTED}),
+        (s2a, {}, PROMPTED),
         (t2s, {}, {}),
+        (t2s, {}, {"speaker_vectors": True}),
         (t2s, {"causal_encoder": False}, {"padded_encoder": True}),
     ],
 )
 def test_packing_changes_neither_the_loss_nor_the_gradient(task, tunables, options):
     model, batch = small(task, tunables, **options), batch_of(task, 40, 31, 7, 1)
+    if options.get("speaker_vectors"):
+        batch = Batch((*batch.arguments, torch.randn(4, 192)), 4)
+    if options.get("prompt_seconds"):
+        batch = Batch((*batch.arguments[:2], torch.zeros(4, 0), torch.tensor([30, 0, 6, 0])), 4)
     wanted = step(passes_of(model), batch)
     assert_close(step(passes_of(model, []), batch), wanted)
     with flash_attention():
@@ -171,7 +182,7 @@ def test_a_packed_pass_is_one_program_on_a_gpu_and_never_waits(task, monkeypatch
     with FakeGpu() as fake:
         placed, (layout, buffer) = fake.place(model), packed[0]
         arguments, packing, _ = fake.place(layout.unpack(buffer))
-        fake.step(placed, (*arguments, packing))
+        fake.step(partial(placed, packing=packing), arguments)
         assert sum(count for name, count in fake.operators.items() if "varlen" in name) == 2 * 7  # each way
         fake.step(placed, fake.place(batch.arguments))
     assert fake.waits == []
@@ -188,7 +199,10 @@ def test_a_packed_pass_is_one_program_on_a_gpu_and_never_waits(task, monkeypatch
         for layout, buffer in packed:
             arguments, packing, _ = layout.unpack(torch.empty_like(buffer, device="cuda"))
             output = torch.func.functional_call(
-                compiled, {f"_orig_mod.{name}": each for name, each in weights.items()}, (*arguments, packing)
+                compiled,
+                {f"_orig_mod.{name}": each for name, each in weights.items()},
+                tuple(arguments),
+                {"packing": packing},
             )
             assert all(each.is_cuda for each in loss_terms(output).values())
     assert len({layout for layout, _ in packed}) == 2 and len(programs) == 1 and "varlen" in programs[0].code
@@ -223,13 +237,15 @@ def generate(model, task, device=CPU, temperature=1.0):
     return [each.tolist() for each in model.generate(*arguments[:3], 21, temperature, 5, generator)]
 
 
-@pytest.mark.parametrize("task", [s2a, t2s])
-def test_generation_replays_one_graph_for_each_frame(task):
-    model = small(task, **{"aligned": True} if task is s2a else {}).eval()
+@pytest.mark.parametrize(
+    ("task", "options", "replays"), [(s2a, {"aligned": True}, 20), (s2a, {"pattern": "depth"}, 17), (t2s, {}, 20)]
+)
+def test_generation_replays_one_graph_for_each_frame(task, options, replays):
+    model = small(task, **options).eval()
     wanted = generate(model, task)
     with cuda_graphs() as recorded:
         assert generate(model, task) == wanted
-    assert [each.replays for each in recorded] == [20]  # the first is taken as usual
+    assert [each.replays for each in recorded] == [replays]  # the first is taken as usual
     assert not any("_local_scalar_dense" in str(call.func) for call, _ in recorded[0].calls)
 
 

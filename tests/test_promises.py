@@ -28,7 +28,14 @@ def python_names():
     for name in set(api.__all__) - {"BadSample", "Sources"}:
         yield from arguments(name, getattr(api, name))
     yield from ("BadSample", "Sources")
-    for name in ("Audio.resampled", "Audio.save", "Synthesizer.say", "Voice.say", "Voice.sentences"):
+    for name in (
+        "Audio.resampled",
+        "Audio.save",
+        "Synthesizer.say",
+        "Synthesizer.stream",
+        "Voice.say",
+        "Voice.sentences",
+    ):
         yield from arguments(name, getattr(getattr(api, name.split(".")[0]), name.split(".")[1]))
 
 

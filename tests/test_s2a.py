@@ -13,7 +13,7 @@ from helpers import metric, run
 
 from whisper_train.api import BadSample, load_model
 from whisper_train.families.whisperspeech import delay
-from whisper_train.families.whisperspeech.s2a import check_clip, collate
+from whisper_train.families.whisperspeech.s2a_data import check_clip, collate
 from whisper_train.optim.groups import parameter_tags
 from whisper_train.tasks import s2a
 
@@ -80,6 +80,7 @@ def test_every_size_has_whisperspeechs_shapes_and_rates(peer, size, monkeypatch)
 def test_the_tunables_have_whisperspeechs_defaults(peer):
     ours = dataclasses.asdict(s2a.Tunables())
     assert not any(ours.pop(f"{part}_dropout") for part in ("token", "frame", "speaker"))
+    assert ours.pop("parametrisation") == "mup"
     assert ours.items() <= dataclasses.asdict(peer.Tunables()).items()
 
 

@@ -13,6 +13,8 @@ from helpers import demo_corpus, feed_of, metric, read, refused, run, stored, tr
 
 from whisper_train.api import Synthesizer, UserError, load_model
 from whisper_train.audio.batch import padded_waves
+from whisper_train.families.whisperspeech.babble import checked_tokens
+from whisper_train.nn.sampling import Sampling
 from whisper_train.tasks import s2a, t2s
 from whisper_train.text.sentences import split_text
 
@@ -53,19 +55,21 @@ def test_all_three_models_train_and_then_speak_without_their_dataset(small_whisp
     codes = quantizer.quantised(quantizer._states(padded_waves([wave], 48_000)), [("", "en", len(wave))])[1]
     assert codes.tolist() == sample["stoks"].tolist()
 
-    train("t2s micro --frozen-embeddings", "data")
+    train("t2s micro --frozen-embeddings --speaker-vectors", "data")
     train("s2a micro --frozen-embeddings --depth 1 --aligned", "data", "--tunables", "--speaker-dropout 0.1")
     assert torch.equal(
         stored("t2s")["state_dict"]["model.tokens.main.weight"][:16], quantizer.bottleneck.quantizer.codebook
     )
     scores = run("evaluate", "t2s", "--s2a", "s2a", "--recogniser", small_whisper, "--json").json
-    assert {"wer", "wer_real", "wer_round_trip", "speaker_similarity"} <= set(scores) and scores["generated"] == 1
+    assert {"wer", "wer_real", "wer_round_trip", "speaker_similarity", "right_voice"} <= set(scores) and scores[
+        "generated"
+    ] == 1
     assert scores["speaker_similarity_round_trip"] > 0.9
     Path("judge.py").write_text(JUDGE)
     train("judge.py", "", name="judge", steps=1)
     rows = run("evaluate", "s2a", "--recogniser", "judge", "--json").json["utterances"]
     assert json.loads(Path(rows).read_text())["hypothesis"] == "speech in en"
-    assert "--padded-encoder" in refused("export", "t2s", "t2s.model", "--format", "whisperspeech")
+    assert "--speaker-vectors" in refused("export", "t2s", "t2s.model", "--format", "whisperspeech")
     shutil.rmtree("data")
     shutil.rmtree("vq_stoks")
 
@@ -86,14 +90,44 @@ def test_all_three_models_train_and_then_speak_without_their_dataset(small_whisp
             voice.say(text, **options)
     with pytest.raises(UserError, match="a model of s2a, not of t2s"):
         Synthesizer("s2a", "t2s")
+    assert np.array_equal(voice.say("one", temperature=1e-40).wave, voice.say("one", temperature=0).wave)
     scores_of = voice._t2s.tokens.scores
     voice._t2s.tokens.scores = lambda x: scores_of(x).index_fill(-1, torch.tensor(voice._t2s.stop), -1e9)
     assert voice.say("one", cps=15).seconds == pytest.approx(1.6)
 
 
+def test_only_the_sentences_that_babble_are_drawn_again(capsys):
+    model, asked = t2s.make_model("micro", heads=1), []
+    good, stalled, endless = torch.arange(50), torch.tensor([1, 2, *[3] * 60]), torch.arange(500)
+    draws = iter([[good, stalled, endless], [good + 1, endless], [stalled], [endless]])
+
+    def generate(text, languages, cps, limit, temperature, *_):
+        asked.append(([chr(row[0]) for row in text], temperature))
+        return [each[:limit] for each in next(draws)]
+
+    model.generate = generate
+    kept = checked_tokens(model, [letter * 30 for letter in "abc"], [0] * 3, [15] * 3, Sampling(temperature=0))
+    assert asked == [(["a", "b", "c"], 0), (["b", "c"], 0.7), (["c"], 0.7), (["c"], 0.7)]
+    assert all(map(torch.equal, kept, [good, good + 1, stalled]))
+    assert capsys.readouterr().err.count("did not stop in 4 draws of 'ccc") == 1
+
+
+@pytest.mark.parametrize("task", [s2a, t2s])
+def test_at_the_base_width_mup_differs_only_in_starting_with_no_logits(task):
+    models = []
+    for parametrisation in ("mup", "whisperspeech"):
+        torch.manual_seed(0)
+        models.append(task.make_model("micro", depth=1, tunables=task.Tunables(parametrisation=parametrisation)))
+    ours, theirs = (each.state_dict() for each in models)
+    differing = [name for name in ours if not torch.equal(ours[name], theirs[name])]
+    assert differing and all(name.startswith(("head.", "tokens.")) and not ours[name].any() for name in differing)
+
+
 def test_cached_t2s_generation_equals_uncached():
     torch.manual_seed(0)
     model = shaken(t2s.make_model("micro"))
+    with pytest.raises(UserError, match="attends to 30 s of padding"):
+        model.export("whisperspeech", Path("t2s.model"))
     batch = torch.tensor([[72, 105, 33], [65, 0, 0]]), torch.tensor([0, 3]), torch.tensor([15.0, 9.0])
     for number, tokens in enumerate(model.generate(*batch, limit=12, temperature=0)):
         text, *facts = (part[number : number + 1] for part in batch)

@@ -14,7 +14,7 @@ from helpers import ROOT, metric, run
 PROMISED = ROOT / "tests/promised"
 EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in sorted(PROMISED.glob("runs-*/expected.json"))}
 RUNS = [(version, task) for version, expected in EXPECTED.items() for task in expected["runs"]]
-NEW_DEFAULTS = {"ctc", "whisper"}
+NEW_DEFAULTS = {"ctc", "whisper", "s2a", "t2s"}
 TOLERANCE = 2e-4  # other processors round differently
 
 

@@ -15,7 +15,9 @@ from whisper_train.api import Audio, UserError, load_model
 from whisper_train.codecs.vocos import Vocos
 from whisper_train.columns.spk_emb import SpkEmb
 from whisper_train.columns.stoks import Stoks
+from whisper_train.families.whisperspeech import files
 from whisper_train.families.whisperspeech.files import read_quantizer
+from whisper_train.families.whisperspeech.tokens import records_like
 
 HUB = "collabora/whisperspeech:{}.model"
 
@@ -59,7 +61,7 @@ def assert_same_logits(task, file, ours):
 def test_its_models_are_read_tuned_spoken_with_and_written_back(home):
     expected, env = torch.load(home / "expected.pt"), {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(home / "hub")}
     clip, whisper = Audio(expected["wave"].numpy(), 16_000), str(next(home.glob("hub/*whisper-medium/snapshots/*")))
-    quantizer = Stoks.load(read_quantizer(found(home, "whisper-vq*")) | {"model": whisper})
+    quantizer = Stoks.load(read_quantizer(found(home, "whisper-vq-stoks-medium*")) | {"model": whisper})
     assert quantizer.encode(clip).tolist() == expected["stoks"].tolist() and len(expected["stoks"].unique()) > 3
     ecapa = SpkEmb.load({"kind": "ecapa", "model": str(Path(found(home, "embedding_model*")).parent)})
     assert np.allclose(ecapa.encode(clip), expected["spk_emb"], atol=1e-4)
@@ -80,8 +82,8 @@ def test_its_models_are_read_tuned_spoken_with_and_written_back(home):
         train(task, data, "--load-from", file, "--lr0", 1e-3, steps=1, env=env if task == "s2a" else None)
         run("export", f"{task}/last.ckpt", f"{task}.model", "--format", "whisperspeech")
         assert_same_logits(task, f"{task}.model", load_model(f"{task}/last.ckpt"))
-    voice = ["--speaker", next(source.glob("*/*.*")), "--language", "fy"]
-    run("say", "Hoi.", "--t2s", "t2s", "--s2a", HUB.format("s2a"), *voice, "-o", "hoi.wav", env=env)
+    said = run("say", "Hoi.", "--t2s", "t2s", "--s2a", HUB.format("s2a"), "--language", "fy", "-o", "hoi.wav", env=env)
+    assert "WhisperSpeech's default speaker" in said.out
     assert soundfile.info("hoi.wav").duration > 0
 
     spec = torch.load(found(home, "t2s.model"))
@@ -90,6 +92,27 @@ def test_its_models_are_read_tuned_spoken_with_and_written_back(home):
     flags = ["--task", "t2s", "--input-dir", "data --borrow-language fy=nl", "--load-from", "other.model"]
     assert "stoks made by another model" in refused(*flags)
     assert "different quantisers" in refused("say", "Hi", "--t2s", "other.model", "--s2a", "s2a", "-o", "hi.wav")
-    torch.save(spec | {"tunables": {"cps_input": False}}, "old.model")
-    with pytest.raises(UserError, match="cps_input=False"):
+    torch.save(spec | {"config": spec["config"] | {"ttoks_len": 200}}, "old.model")
+    with pytest.raises(UserError, match="200 text positions"):
         load_model("old.model")
+
+
+def test_its_newer_models_and_our_quantiser_agree_with_its_code(home, monkeypatch):
+    expected = torch.load(home / "expected.pt")
+    for name in ("conditioned", "rateless"):
+        batch, logits = expected[name]
+        torch.testing.assert_close(load_model(found(home, f"{name}.model"))(*batch)[0], logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(*expected["exported"], atol=1e-4, rtol=0)
+    assert len(expected["exported"][0][0].unique()) > 8
+
+    monkeypatch.setattr(files, "model_file", lambda repo, name: found(home, name))
+    for model, quantizer in (("conditioned", "v3-7lang"), ("s2a", "medium-en+pl")):
+        record = records_like(found(home, f"{model}.model"))["stoks"]
+        assert record["identity"] == read_quantizer(found(home, f"whisper-vq-stoks-{quantizer}.model"))["identity"]
+    assert "v3-7lang" in files.quantizers_for(HUB.format("t2s-v1.95-small-8lang"))[0]
+
+    model = load_model(found(home, "conditioned.model"))
+    assert model.voice(None)[[0, -1]].tolist() == pytest.approx([-0.2929, -0.0686])
+    monkeypatch.setattr(files.importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match="no named voices"):
+        model.voice(None)

@@ -3,8 +3,8 @@
     python scripts/benchmarks/coordinate_check.py
 
 Each model takes a few AdamW steps at its default peak rate, on one batch of random tokens. Only the width differs.
-The table has the root mean square of each part's output, and the ratio of the largest to the smallest. Its second half
-has --init-std raised with the root of the width.
+The table has the root mean square of each part's output, and the ratio of the largest to the smallest. A part that is
+zero at every width has the ratio 1. The second half has WhisperSpeech's parametrisation.
 """
 
 from itertools import product
@@ -19,10 +19,9 @@ HEADS = {"micro": 3, "tiny": 6, "base": 8}
 STEPS, SEEDS = (0, 1, 5), 3
 
 
-def scales(task, heads: int, seed: int, init_power: float) -> dict[tuple[str, int], float]:
+def scales(task, heads: int, seed: int, parametrisation: str) -> dict[tuple[str, int], float]:
     torch.manual_seed(seed)
-    stoks, tunables = torch.randint(512, (4, 20)), task.Tunables()
-    tunables.init_std *= (heads / HEADS["micro"]) ** init_power
+    stoks, tunables = torch.randint(512, (4, 20)), task.Tunables(parametrisation=parametrisation)
     batch = (
         (stoks, torch.randint(1024, (4, 4, 60)), torch.randn(4, 192))
         if task is s2a
@@ -51,9 +50,12 @@ def scales(task, heads: int, seed: int, init_power: float) -> dict[tuple[str, in
     return found
 
 
-for init_power, task in product((0, 0.5), (s2a, t2s)):
-    print(f"{task.__name__.rpartition('.')[2]:<14}{'step':>5}", *(f"{name:>8}" for name in [*HEADS, "ratio"]))
-    runs = [[scales(task, heads, seed, init_power) for seed in range(SEEDS)] for heads in HEADS.values()]
+for parametrisation, task in product(("mup", "whisperspeech"), (s2a, t2s)):
+    title, largest = f"{task.__name__.rpartition('.')[2]} with {parametrisation}", 1.0
+    print(f"{title}\n{'step':>19}", *(f"{name:>8}" for name in [*HEADS, "ratio"]))
+    runs = [[scales(task, heads, seed, parametrisation) for seed in range(SEEDS)] for heads in HEADS.values()]
     for name, step in sorted(key for key in runs[0][0] if key[1] in STEPS):
         means = [sum(run[name, step] for run in own) / SEEDS for own in runs]
-        print(f"{name:<14}{step:>5}", *(f"{each:>8.3g}" for each in [*means, max(means) / min(means)]))
+        largest = max(largest, ratio := max(means) / min(means) if any(means) else 1.0)
+        print(f"{name:<14}{step:>5}", *(f"{each:>8.3g}" for each in [*means, ratio]))
+    print(f"{title}: the largest ratio is {largest:.2f}\n", flush=True)

@@ -45,6 +45,7 @@ TOKENISE = "prepare tokens {run}-tokens --extract stoks --semantic {run}"
 S2A = Variant("s2a", "s2a micro --depth 2 --heads 2", infer=SPEAK, evaluate="--recogniser none --limit 8")
 T2S = Variant("t2s", "t2s micro --depth 2 --heads 2", infer=SAY)
 OTHERS = [
+    Variant("s2a-depth", "s2a micro --depth 2 --heads 2 --aligned --pattern depth", infer=SPEAK, evaluate=S2A.evaluate),
     Variant("ctc", "ctc micro", flags=NO_DRAWS),
     Variant("transducer", "transducer micro --streaming --units characters", flags=NO_DRAWS),
     Variant("seq2seq", "seq2seq micro --units characters", flags=NO_DRAWS, evaluate="--beam-size 2"),

@@ -6,9 +6,12 @@
 __all__ = ['TOKEN_FLAGS', 'say']
 
 # %% ../../nbs/cli/say.ipynb #98c7d962
+import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 from .models import DEVICE_HELP, OVERWRITE_HELP, RUN_HELP
 from ..support import console
@@ -18,6 +21,10 @@ from ..support.reading import decode_text
 from ..support.settings import flag_of
 
 # %% ../../nbs/cli/say.ipynb #15e272f9
+if TYPE_CHECKING:
+    from whisper_train.audio.io import Audio
+    from whisper_train.support.guard import Guard, Kind
+
 TOKEN_FLAGS = "t2s", "s2a", "cps", "temperature", "top_k", "guidance"
 
 
@@ -25,7 +32,8 @@ def _read(words: Sequence[str]) -> dict[str, Any]:
     parser = command_parser(say)
     add = parser.add_argument
     add("text", metavar="TEXT", help="of any length; - reads it from standard input")
-    add("-o", "--output", required=True, metavar="WAV", help="a .wav or .flac file")
+    add("-o", "--output", metavar="WAV", help="a .wav or .flac file")
+    add("--stream", action="store_true", help="write a WAV as it is made; without -o, to standard output for a player")
     add("--overwrite", action="store_true", help=OVERWRITE_HELP)
     speaker = "one of the training data, or for an s2a model a reference clip; by default the one with the most speech"
     add("--speaker", metavar="NAME|AUDIO", help=speaker)
@@ -47,6 +55,7 @@ def _read(words: Sequence[str]) -> dict[str, Any]:
     )
     add("--guidance", type=float, metavar="X", help=guidance)
     typed = {name: value for name, value in parser.read(words).items() if value is not None}
+    _settle_output(typed, as_json="--json" in words)
     if "voice" not in typed and not {"t2s", "s2a"} <= set(typed):
         raise UserError("there is nothing to speak with.", "Give --voice OUT, or both --t2s RUN and --s2a RUN.")
     if misplaced := [name for name in (TOKEN_FLAGS if "voice" in typed else ["speed", "lexicon"]) if name in typed]:
@@ -56,6 +65,34 @@ def _read(words: Sequence[str]) -> dict[str, Any]:
         )
     return typed
 
+# %% ../../nbs/cli/say.ipynb #dfeb2b49
+def _settle_output(typed: dict[str, Any], as_json: bool) -> None:
+    """Refuse an output that does not go with the other flags. Standard output is `-`."""
+    if not typed["stream"]:
+        if typed.get("output", "-") == "-":
+            raise UserError("there is no file to write to.", "Give -o FILE.wav, or --stream for standard output.")
+    elif typed.setdefault("output", "-") != "-":
+        if not typed["output"].lower().endswith(".wav"):
+            raise UserError(f"--stream writes a WAV, not {typed['output']}.", "End the name in .wav, or leave out -o.")
+    elif as_json or sys.stdout.isatty():
+        problem = (
+            f"--stream would write sound to standard output, which {'holds --json' if as_json else 'is a terminal'}."
+        )
+        raise UserError(problem, "Give -o FILE.wav" + ("." if as_json else ", or pipe it into a player: | ffplay -"))
+
+# %% ../../nbs/cli/say.ipynb #42380c46
+def _stream(pieces: Iterator["Audio"], output: str, guard: "Guard", kind: "Kind") -> float:
+    """Write `pieces` as they come, and give their seconds. An old file stays until the first is made."""
+    from whisper_train.audio.live import write_live
+
+    if output == "-":
+        sound = sys.stdout.buffer
+        with redirect_stdout(sys.stderr):
+            return write_live(pieces, sound, rewinds=False)
+    pieces = chain([next(pieces)], pieces)
+    with guard.write_in_place(output, kind) as file:
+        return write_live(pieces, file, rewinds=os.path.isfile(output))
+
 # %% ../../nbs/cli/say.ipynb #0de16d07
 def say(words: Sequence[str]) -> Result:
     """Speak a text with a voice, or with a t2s and an s2a model."""
@@ -63,7 +100,7 @@ def say(words: Sequence[str]) -> Result:
     text = decode_text(sys.stdin.buffer.read(), "standard input") if typed["text"] == "-" else typed["text"]
     if not text.strip():
         raise UserError("the text is empty.", "Give some words to say.")
-    from whisper_train.audio.io import container_of, encode, encode_all
+    from whisper_train.audio.io import container_of, encode_all
     from whisper_train.support.guard import Guard
     from whisper_train.workflows.infer import SPEECH
     from whisper_train.workflows.models import choose_device
@@ -71,8 +108,9 @@ def say(words: Sequence[str]) -> Result:
     from whisper_train.workflows.voice.speaking import Voice
 
     guard = Guard([typed.get(name) for name in ("voice", "t2s", "s2a", "speaker", "lexicon")], typed["overwrite"])
-    guard.check(output := typed["output"], SPEECH)
-    container, device = container_of(output), choose_device(typed["device"])
+    if (output := typed["output"]) != "-":
+        guard.check(output, SPEECH)
+    container, device = "WAV" if typed["stream"] else container_of(output), choose_device(typed["device"])
     voice = (
         Voice(typed["voice"], device, lexicon=typed.get("lexicon"))
         if "voice" in typed
@@ -80,12 +118,18 @@ def say(words: Sequence[str]) -> Result:
     )
     options = {name: typed[name] for name in ("language", "seed", "speed", *TOKEN_FLAGS[2:]) if name in typed}
     if isinstance(voice, Voice):
-        data, seconds = encode_all(voice.sentences(text, typed.get("speaker"), **options), container)
+        pieces = voice.sentences(text, typed.get("speaker"), **options)
+    elif typed["stream"]:
+        pieces = voice.stream(text, typed.get("speaker"), **options)
     else:
-        audio = voice.say(text, typed.get("speaker"), **options)
-        data, seconds = memoryview(encode(audio, container)), audio.seconds
-    with guard.write(output, SPEECH) as file:
-        file.write(data)
-    speaker = typed.get("speaker") or voice.speakers[0]
-    console.say(f"listen   {output} ({seconds:.1f} s, in the voice of {speaker})")
+        pieces = iter([voice.say(text, typed.get("speaker"), **options)])
+    if typed["stream"]:
+        seconds = _stream(pieces, output, guard, SPEECH)
+    else:
+        data, seconds = encode_all(pieces, container)
+        with guard.write(output, SPEECH) as file:
+            file.write(data)
+    speaker = typed.get("speaker") or next(iter(voice.speakers), "WhisperSpeech's default speaker")
+    if output != "-":
+        console.say(f"listen   {output} ({seconds:.1f} s, in the voice of {speaker})")
     return {"output": output, "seconds": seconds, "speaker": speaker}, 0

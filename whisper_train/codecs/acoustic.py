@@ -19,6 +19,7 @@ from ..audio.batch import padded_waves
 from ..audio.io import Audio
 from .extractor import Extractor, Record, by_length, make_record, pretrained_record
 from .kmeans import fit_centres, nearest
+from .mimi import Mimi
 from .vocos import Vocos
 from ..nn.pretrained import load_pretrained
 from ..support.errors import UserError
@@ -87,6 +88,8 @@ def load_decoder(record: Record) -> Callable[[Tensor], Audio]:
     """A function from the tokens that `record` describes to audio. EnCodec's go to Vocos, where that is available."""
     if record["kind"] == "mel":
         return MelCodec(record).decode
+    if record["kind"] == "mimi":
+        return Mimi(record).decode
     with suppress(UserError):
         vocos = Vocos()
         if record["model"] == ENCODEC or record.get("identity") == vocos.identity:

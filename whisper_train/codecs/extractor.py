@@ -30,6 +30,8 @@ def make_record(kind: str, state: Mapping[str, Tensor], **facts: Any) -> Record:
 class Extractor:
     """Turns a clip into one column. A subclass defines `encode`, or `encode_all` if it gains by batches."""
 
+    pretrained = False  # true where its record has a state, and yet nothing was fitted on the corpus
+
     def __init__(self, record: Record) -> None:
         self.record = record
 

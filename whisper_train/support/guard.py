@@ -138,6 +138,22 @@ class Guard:
             yield file
         kind.leave_receipt(Path(path))
 
+    @contextmanager
+    def write_in_place(self, path: str | os.PathLike[str], kind: Kind) -> Iterator[BinaryIO]:
+        """As `write`, for a file that is read while it grows. The block must keep it whole as it goes."""
+        self.check(path, kind)
+        if _is_stream(Path(path)):
+            with self.write(path, kind) as stream:
+                yield stream
+            return
+        with self.write(path, kind):  # an empty file takes the place of any old one
+            pass
+        try:
+            with explained_write(path), open(path, "r+b") as file:
+                yield file
+        finally:
+            kind.leave_receipt(Path(path))
+
     def check_folder(self, path: Path) -> None:
         """Refuse `path` as a folder for outputs that belong together. Without `overwrite` it must be new or empty."""
         if os.path.lexists(target := _landing(path)) and not target.is_dir():

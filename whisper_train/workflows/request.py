@@ -170,7 +170,9 @@ def make_request(typed: Mapping[str, Any], config: str | None) -> "Request | str
     model_arguments = model.parse(
         model_words, _as_stored(task, model, before["model"]) if before else own.get("model_arguments")
     )
-    tunables, chosen = _tunables(task, tunable, early, own.get("tunables", {}))
+    stored = _as_stored(task, tunable, before["tunables"]) if before else {}
+    kept = {name: value for name, value in stored.items() if name in task.added_arguments}
+    tunables, chosen = _tunables(task, tunable, early, own.get("tunables", {}) | kept)
     settle = partial(_settle, given, task, tunables=tunables, chosen=chosen, fine_tuning=bool(early.load_from))
     data_words = words_of(settle(_defaults(task, model_arguments))[0].input_dir, "--input-dir")
     same_data = before and before["settings"]["input_dir"] == early.input_dir

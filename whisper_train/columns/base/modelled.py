@@ -68,7 +68,9 @@ class ModelledColumn(Column):
         else:
             extractor = cls.fit(job)
             column = cls(extractor.record, extractor)
-            how = "fitted on the training split" if column.record["state"] else "pretrained"
+            how = (
+                "fitted on the training split" if column.record["state"] and not extractor.pretrained else "pretrained"
+            )
         console.say(f"{cls.name}: {origin(column.record)}, {how}")
         return column
 

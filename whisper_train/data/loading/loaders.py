@@ -119,9 +119,11 @@ def read_once(feeds: Iterable[Feed]) -> Iterator[Sequence[Any]]:
         yield from (batch.arguments for batch in step.batches)
 
 # %% ../../../nbs/data/loading/loaders.ipynb #1ea7fe93
-def survey(sources: Sources, columns: Sequence[str], limit: int, fraction: float = 1.0) -> Iterator[Sample]:
-    """About `limit` usable training samples, or all: the same ones in every process, whatever the run's seed."""
-    dataset = Shards(sources, "train", columns, collate=tuple, fraction=fraction)
+def survey(
+    sources: Sources, columns: Sequence[str], limit: int, fraction: float = 1.0, split: str = "train"
+) -> Iterator[Sample]:
+    """About `limit` usable samples of `split`, or all: the same ones in every process, whatever the run's seed."""
+    dataset = Shards(sources, split, columns, collate=tuple, fraction=fraction)
     with console.muted():  # what is wrong with the data is said when it is opened for training
         feed = training_feed(dataset, Batching(size=64), 0, current_loader.get())
     if isinstance(feed, StreamFeed):

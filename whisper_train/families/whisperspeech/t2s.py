@@ -19,7 +19,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...audio.batch import padded, padded_to_multiple
-from ...codecs.semantic import RATE
 from ...contract.protocols import Side
 from ...contract.task import Info
 from ...data.datasets.shards import Shards
@@ -30,7 +29,7 @@ from ..common import Datasets, Loss, by_column, no_text_error, train_and_validat
 from . import files
 from . import text_to_semantic as network
 from .text_to_semantic import TEXT_POSITIONS, TOKEN_POSITIONS, T2SShape
-from .tokens import check_tokens
+from .tokens import check_tokens, rate_of
 from ...nn.attention import Segments
 from ...nn.backends.dispatch import linear
 from ...support.errors import BadSample
@@ -48,21 +47,28 @@ def check_clip(sample: Sample, rng: np.random.Generator, info: Info) -> Sample:
         raise BadSample(f"its text has {len(data)} bytes, and the model takes 1 to {TEXT_POSITIONS - 1}")
     slot = languages.slot_of(sample["language"] or info["language"], info["borrowed"])
     given = {"text": np.frombuffer(data, np.uint8), "language": languages.CODES.index(slot)}
-    return given | {"cps": len(text) * RATE / len(stoks), "stoks": stoks[: TOKEN_POSITIONS - 1]}
+    if width := info.get("speaker_width"):
+        if sample["spk_emb"].size != width:
+            raise BadSample(f"it has a speaker vector of {sample['spk_emb'].size}, not {width}")
+        given["spk_emb"] = sample["spk_emb"].ravel()
+    return given | {"cps": len(text) * rate_of(info, "stoks") / len(stoks), "stoks": stoks[: TOKEN_POSITIONS - 1]}
 
 # %% ../../../nbs/families/whisperspeech/t2s.ipynb #5c2283d5
-def collate(samples: list[Sample]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def collate(samples: list[Sample]) -> tuple[Tensor, ...]:
     """The arguments of `T2S.forward`."""
     text, language, cps, stoks = by_column(samples, "text", "language", "cps", "stoks")
-    return padded(text, 0), torch.tensor(language), torch.tensor(cps), padded(stoks, IGNORED)
+    batch = padded(text, 0), torch.tensor(language), torch.tensor(cps), padded(stoks, IGNORED)
+    return (
+        (*batch, torch.tensor(np.stack(by_column(samples, "spk_emb")[0])).float()) if "spk_emb" in samples[0] else batch
+    )
 
 # %% ../../../nbs/families/whisperspeech/t2s.ipynb #c0d12751
-def text_statistics(data: Sources, language: str) -> dict[str, Any]:
+def text_statistics(data: Sources, language: str, token_rate: float) -> dict[str, Any]:
     """The training split's speaking rates, languages, characters and longest text, to which `say` fits its input."""
     rates, heard, alphabet, longest = dict[str, list[float]](), Counter[str](), set[str](), 1
     for sample in survey(data, [*COLUMNS, "speaker"], SURVEY_SAMPLES):
         if (text := sample["text"].strip()) and sample["stoks"].size:
-            rates.setdefault(sample["speaker"] or "default", []).append(len(text) * RATE / sample["stoks"].size)
+            rates.setdefault(sample["speaker"] or "default", []).append(len(text) * token_rate / sample["stoks"].size)
             heard[languages.base_code(sample["language"] or language)] += 1
             alphabet, longest = alphabet | set(text), max(longest, len(text.encode(errors="replace")))
     if not rates:
@@ -78,12 +84,12 @@ def text_statistics(data: Sources, language: str) -> dict[str, Any]:
 # %% ../../../nbs/families/whisperspeech/t2s.ipynb #0e93bd10
 def datasets(data: Sources, info: Info) -> Datasets:
     """The two splits, checked against `info`."""
-    check = partial(check_clip, info=info)
-    return train_and_validation(Shards(data, "train", COLUMNS, "stoks", check, collate, info, max_seconds=MAX_SECONDS))
+    check, columns = partial(check_clip, info=info), (*COLUMNS, "spk_emb") if info.get("speaker_width") else COLUMNS
+    return train_and_validation(Shards(data, "train", columns, "stoks", check, collate, info, max_seconds=MAX_SECONDS))
 
 # %% ../../../nbs/families/whisperspeech/t2s.ipynb #0b1eb5a5
 class T2S(network.TextToSemantic):
-    """A batch is `text` (batch, bytes), `languages` and `cps` (batch,), and `stoks` (batch, tokens)."""
+    """A batch is `text` (batch, bytes), `languages` and `cps` (batch,), `stoks` (batch, tokens) and any `speakers`."""
 
     cpu_pass_seconds, export_formats = 64, files.EXPORT_FORMATS
 
@@ -94,12 +100,18 @@ class T2S(network.TextToSemantic):
         self._scores: list[Tensor] = []
 
     def forward(
-        self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor, packing: Sequence[Segments] | None = None
+        self,
+        text: Tensor,
+        languages: Tensor,
+        cps: Tensor,
+        stoks: Tensor,
+        speakers: Tensor | None = None,
+        packing: Sequence[Segments] | None = None,
     ) -> tuple[Tensor, Loss]:
         """Logits of (batch, tokens + 1, codes + 2), and the loss."""
         of_text, of_stoks = packing or (None, None)
         memory, real = self.encode(text, languages, of_text), stoks != IGNORED
-        logits = self.decode(torch.where(real, stoks, self.stop), cps, memory, of_stoks)
+        logits = self.decode(torch.where(real, stoks, self.stop), cps, memory, of_stoks, speakers)
         if packing is None:
             targets = functional.pad(stoks, (0, 1), value=IGNORED).scatter(1, real.sum(dim=1, keepdim=True), self.stop)
         else:
@@ -113,16 +125,26 @@ class T2S(network.TextToSemantic):
         spelling = functional.cross_entropy(guesses.flatten(0, 1).float(), text.flatten(), ignore_index=0)
         return logits, {"semantic": loss, "text": 0.1 * spelling}
 
-    def loss_counts(self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor) -> dict[str, Tensor]:
+    def loss_counts(
+        self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor, *speakers: Tensor
+    ) -> dict[str, Tensor]:
         """Real tokens and stops, and for the causal encoder's term real bytes."""
         return {"loss": (stoks != IGNORED).sum() + len(stoks), "text": (text != 0).sum()}
 
-    def round_lengths(self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor) -> tuple[Tensor, ...]:
+    def round_lengths(
+        self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor, *speakers: Tensor
+    ) -> tuple[Tensor, ...]:
         """The batch, padded so that the encoder and the decoder each get a round number of positions."""
         text, stoks = padded_to_multiple(text, 1, 0), padded_to_multiple(stoks, 1, IGNORED)
-        return text[:, : TEXT_POSITIONS - 1].contiguous(), languages, cps, stoks[:, : TOKEN_POSITIONS - 1].contiguous()
+        return (
+            text[:, : TEXT_POSITIONS - 1].contiguous(),
+            languages,
+            cps,
+            stoks[:, : TOKEN_POSITIONS - 1].contiguous(),
+            *speakers,
+        )
 
-    def flops(self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor) -> float:
+    def flops(self, text: Tensor, languages: Tensor, cps: Tensor, stoks: Tensor, *speakers: Tensor) -> float:
         """The floating-point operations of a forward pass over the real tokens."""
         shape = self.shape
         given, written = ((real.sum(dim=1) + 1).numpy() for real in (text != 0, stoks != IGNORED))

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...nn import graphs
+from ...nn import graphs, mup
 from ...nn.attention import Context, Segments
 from ...nn.backends.dispatch import linear
-from ...nn.mup import BASE_WIDTH
 from ...nn.sampling import sample
 from ...nn.transformer import Decoder, Stack, at_each_position, sinusoids
 
-TEXT_POSITIONS, TOKEN_POSITIONS = 550, 750  # the first of each is a start mark
+TEXT_POSITIONS, TOKEN_POSITIONS = 550, 750  # the first of each is a start mark. The second is 30 s or more
 LANGUAGES, FASTEST_CPS = 99, 20
 GPU_FRAMES_PER_CHECK = 16  # to learn that every text has stopped, the host must wait for the device
 SIZES = {  # depth, heads, feed-forward multiple
@@ -46,6 +45,7 @@ class T2SShape:
     causal_encoder: bool = True
     padded_encoder: bool = False
     semantic_width: int | None = None  # of the semantic embeddings, where they are a quantiser's
+    speaker_width: int = 0  # of the speaker vectors, for a model that reads them
 
 # %% ../../../nbs/families/whisperspeech/text_to_semantic.ipynb #befee430
 class TiedTokens(nn.Module):
@@ -68,14 +68,17 @@ class TiedTokens(nn.Module):
 
 # %% ../../../nbs/families/whisperspeech/text_to_semantic.ipynb #fc1022da
 class TextToSemantic(nn.Module):
-    """The `t2s` network. `text` is (batch, bytes), padded with 0; `languages` and `cps` are (batch,)."""
+    """The `t2s` network. `text` is (batch, bytes), padded with 0; `languages` and `cps` are (batch,).
+
+    With a `speaker_width` it also takes (batch, width) `speakers`, so that it can write each voice's own timing.
+    """
 
     positions: Tensor
 
     def __init__(self, shape: T2SShape) -> None:
         super().__init__()
         self.shape, stack, width = shape, shape.stack, shape.stack.width
-        self.logit_scale = shape.output_mult * BASE_WIDTH / width
+        self.logit_scale = shape.output_mult * mup.BASE_WIDTH / width
         self.stop = shape.semantic_codes + 1 + shape.stop_offset
         self.lang_embeddings, self.cps_embeddings = nn.Embedding(LANGUAGES, width), nn.Embedding(shape.cps_bins, width)
         self.bytes = nn.Embedding(256, width)
@@ -83,7 +86,14 @@ class TextToSemantic(nn.Module):
         self.ln_post = nn.LayerNorm(width)
         self.tokens = TiedTokens(shape.semantic_codes + 1, width, shape.semantic_width or width)
         self.decoder = Decoder(stack.decoder_layers, stack.heads, stack.ffn_mult, shape.query_mult, rotary=False)
+        self.spk_to_hidden = nn.Linear(shape.speaker_width, width) if shape.speaker_width else None
         self.register_buffer("positions", sinusoids(TOKEN_POSITIONS, width), persistent=False)
+
+    def use_mup(self) -> None:
+        """Turn WhisperSpeech's initial weights into μP's."""
+        mup.widen([self.encoder, self.decoder], self.shape.stack.width)
+        scoring = self.tokens.hidden_to_emb if isinstance(self.tokens.hidden_to_emb, nn.Linear) else self.tokens.main
+        mup.start_at_zero(scoring, self.tokens.special)
 
     def _places(self, tokens: Tensor, segments: Segments | None) -> Tensor:
         """The sinusoids for (batch, positions) `tokens`. A packed row's fillers may be longer than any clip."""
@@ -109,11 +119,24 @@ class TextToSemantic(nn.Module):
             x = layer(x, None, visible, segments=segments)
         return Context(self.ln_post(x), None, visible, segments)
 
-    def _pace(self, cps: Tensor, segments: Segments | None = None) -> Tensor:
+    def _pace(self, cps: Tensor, speakers: Tensor | None, segments: Segments | None = None) -> Tensor:
+        """What is added to each of the decoder's inputs: the speaking rate, and perhaps the speaker."""
         bins = (cps.float() / FASTEST_CPS * self.shape.cps_bins).long().clamp(max=self.shape.cps_bins - 1)
-        return at_each_position(self.cps_embeddings(bins), segments)
+        pace = self.cps_embeddings(bins)
+        if self.spk_to_hidden is not None:
+            assert speakers is not None, "this model reads speaker vectors"
+            vectors = functional.normalize(speakers.float(), dim=-1) * self.shape.speaker_width**0.5
+            pace = pace + self.spk_to_hidden(vectors.to(pace.dtype))
+        return at_each_position(pace, segments)
 
-    def decode(self, stoks: Tensor, cps: Tensor, memory: Context, segments: Segments | None = None) -> Tensor:
+    def decode(
+        self,
+        stoks: Tensor,
+        cps: Tensor,
+        memory: Context,
+        segments: Segments | None = None,
+        speakers: Tensor | None = None,
+    ) -> Tensor:
         """Logits of (batch, tokens + 1, codes + 2): for each of `stoks`, and for what follows the last.
 
         Packed clips already end in that one more position, which must hold `stop`.
@@ -122,7 +145,7 @@ class TextToSemantic(nn.Module):
         x = (
             functional.embedding(inputs, self.tokens.table())
             + self._places(inputs, segments)
-            + self._pace(cps, segments)
+            + self._pace(cps, speakers, segments)
         )
         return self.tokens.scores(self.decoder(x, memory, segments=segments)) * self.logit_scale
 
@@ -136,9 +159,10 @@ class TextToSemantic(nn.Module):
         temperature: float = 0.7,
         top_k: int | None = None,
         generator: torch.Generator | None = None,
+        speakers: Tensor | None = None,
     ) -> list[Tensor]:
         """The tokens of each text: at least one, and `limit` if the model never stopped."""
-        memory, table, pace = self.encode(text, languages), self.tokens.table(), self._pace(cps)
+        memory, table, pace = self.encode(text, languages), self.tokens.table(), self._pace(cps, speakers)
         languages = languages.long()
         cursor, drawn = languages.new_zeros(1), languages.new_full((len(languages), limit + 1), self.stop)
         caches, lengths = self.decoder.new_caches(limit + 1, memory, cursor), torch.full_like(languages, limit)

@@ -7,6 +7,7 @@ __all__ = ['DEAD_CODE_RATIO', 'Bottleneck', 'VqStoks']
 
 # %% ../../../nbs/families/whisperspeech/vq_stoks.ipynb #e6fd6201
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from ...contract.task import Info
 from ..whisper import windows
 from ..whisper.prompts import Prompts
 from ..whisper.transcriber import Spoken, greedy_transcripts
+from .files import EXPORT_FORMATS
+from .quantizer_export import write_quantizer
 from ...nn import whisper
 from ...nn.attention import HEAD_WIDTH, Rotation
 from ...nn.codebook import revive
@@ -85,6 +88,8 @@ class Bottleneck(nn.Module):
 # %% ../../../nbs/families/whisperspeech/vq_stoks.ipynb #c94df3a0
 class VqStoks(nn.Module):
     """A frozen Whisper with a bottleneck inside. A batch is `windows.Windows`, with one clip in each window."""
+
+    export_formats = EXPORT_FORMATS
 
     def __init__(
         self, model: Any, bottleneck: Bottleneck, kl_mult: float, commitment_mult: float, info: Info, normalizer: str
@@ -152,6 +157,10 @@ class VqStoks(nn.Module):
             plain = error_counts(own[0], self._unquantised[key], normalise)["wer"]
             rows.append(scored_text(own[0], heard, normalise) | {"wer_unquantised": plain})
         return rows
+
+    def export(self, format: str, path: Path) -> None:
+        """Write a `.model` file for the `whisperspeech` package."""
+        write_quantizer(self.bottleneck, self.info["whisper"]["name"], path)
 
     def extractor_record(self) -> Record:
         """The weights that lead from Whisper's states to tokens, for `prepare --semantic`."""
