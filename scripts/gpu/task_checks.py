@@ -42,10 +42,13 @@ SING = "infer {run} song.ds --device {device} -o {run}.wav"
 FILL = "infer {run} phonemes.ds --device {device}"
 FEATURES = "infer {run} clip.flac --device {device} -o {run}.npy"
 TOKENISE = "prepare tokens {run}-tokens --extract stoks --semantic {run}"
-S2A = Variant("s2a", "s2a micro --depth 2 --heads 2", infer=SPEAK, evaluate="--recogniser none --limit 8")
-T2S = Variant("t2s", "t2s micro --depth 2 --heads 2", infer=SAY)
+RANDOM_LOGITS = "--tunables '--parametrisation whisperspeech'"  # at zero, the first loss would prove nothing
+S2A = Variant(
+    "s2a", "s2a micro --depth 2 --heads 2", flags=RANDOM_LOGITS, infer=SPEAK, evaluate="--recogniser none --limit 8"
+)
+T2S = Variant("t2s", "t2s micro --depth 2 --heads 2", flags=RANDOM_LOGITS, infer=SAY)
 OTHERS = [
-    Variant("s2a-depth", "s2a micro --depth 2 --heads 2 --aligned --pattern depth", infer=SPEAK, evaluate=S2A.evaluate),
+    replace(S2A, name="s2a-depth", task=f"{S2A.task} --aligned --pattern depth"),
     Variant("ctc", "ctc micro", flags=NO_DRAWS),
     Variant("transducer", "transducer micro --streaming --units characters", flags=NO_DRAWS),
     Variant("seq2seq", "seq2seq micro --units characters", flags=NO_DRAWS, evaluate="--beam-size 2"),

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from fsdd_judge import DIGITS, Judge, recordings
 
-from whisper_train.api import Synthesizer, load_model
+from whisper_train.api import Audio, Synthesizer, load_model
 
 SEEDS = 5
 
@@ -24,6 +24,13 @@ def main() -> None:
     voice, s2a, names = Synthesizer(*runs), load_model(runs[1]), judge.speakers
     codec = s2a.maker("atoks")
     others = [names[(names.index(name) + 1 + number % 5) % 6] for number, (*_, name) in enumerate(real)]
+    prompted = load_model(arguments.out / "prompted")
+
+    def prompt(number: int) -> Audio:
+        """A test clip of the other speaker, with another digit."""
+        clips = [clip for clip, digit, name in real if name == others[number] and digit != real[number][1]]
+        return clips[number % len(clips)]
+
     kinds = {
         "real test recordings": lambda: real,
         "the codec's round trip": lambda: [
@@ -32,6 +39,10 @@ def main() -> None:
         "re-spoken in another voice": lambda: [
             (s2a.infer(clip, other, seed), digit, other)
             for seed, ((clip, digit, _), other) in enumerate(zip(real, others, strict=True))
+        ],
+        "the same from a voice prompt": lambda: [
+            (prompted.infer(clip, prompt(seed), seed), digit, others[seed])
+            for seed, (clip, digit, _) in enumerate(real)
         ],
         "from text": lambda: [
             (voice.say(DIGITS[seed % 10], names[seed // 10 % 6], seed=seed), seed % 10, names[seed // 10 % 6])
