@@ -1,3 +1,5 @@
+import contextlib
+import json
 import os
 import sys
 
@@ -12,6 +14,8 @@ os.environ |= {
     "ORT_DISABLE_TELEMETRY": "1",
     "WANDB_BASE_URL": "http://127.0.0.1:9",
     "WANDB_ERROR_REPORTING": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
     "AWS_ACCESS_KEY_ID": "dummy",
@@ -88,12 +92,46 @@ def small_whisper(whisper_tiny, tmp_path_factory):
     return folder
 
 
+def _seaweedfs(port, folder):
+    """A real object store, whose ports are all on loopback."""
+    import subprocess
+    import urllib.request
+
+    from helpers import free_port, wait_until
+
+    def answers():
+        with contextlib.suppress(OSError):
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/status", timeout=1).status == 200
+
+    keys = {"name": "tests", "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}], "actions": ["Admin"]}
+    (folder / "keys.json").write_text(json.dumps({"identities": [keys]}))
+    ports = [f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
+    words = ["weed", "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-volume.max=1000", *ports]
+    words += ["-master.volumeSizeLimitMB=16", "-master.telemetry=false", "-s3", "-s3.config=keys.json"]
+    words += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
+    with open(folder / "weed.log", "w") as log:
+        server = subprocess.Popen(words, cwd=folder, stdout=log, stderr=log)
+    try:
+        wait_until(answers)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.kill()
+        server.wait()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--s3", choices=["moto", "seaweedfs"], default="moto", help="the S3 server; seaweedfs needs weed")
+
+
 @pytest.fixture(scope="session")
-def _s3_server():
+def _s3_server(request, tmp_path_factory):
     from helpers import free_port
     from moto.server import ThreadedMotoServer
 
     port = free_port()
+    if request.config.getoption("--s3") == "seaweedfs":
+        yield from _seaweedfs(port, tmp_path_factory.mktemp("seaweedfs"))
+        return
     server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
     server.start()
     yield f"http://127.0.0.1:{port}"

@@ -12,7 +12,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -170,6 +170,15 @@ def all_gone(processes):
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 return False
     return True
+
+
+def on_nodes(commands, code=0):
+    """Run a job on each node, and wait for all. A command is the arguments of `started`."""
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(started(*each, log=f"node{number}.log")) for number, each in enumerate(commands)]
+        assert [job.wait(200) for job in jobs] == [code] * len(jobs), [
+            path.read_text() for path in Path().glob("node*.log")
+        ]
 
 
 def free_port():

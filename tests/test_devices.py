@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from copy import deepcopy
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -19,9 +20,12 @@ from whisper_train.contract.protocols import SetsUp, loss_terms, offers
 from whisper_train.families.encoders.objectives import Apc
 from whisper_train.families.recognition.encoders import GruBlock
 from whisper_train.families.whisperspeech.vq_stoks import Bottleneck
+from whisper_train.nn import deferred
 from whisper_train.nn.blocks import repeated_blocks
 from whisper_train.nn.recurrent import keep_out_of_fp16
 from whisper_train.support.transfers import keep_host_copies
+from whisper_train.train.job import assemble
+from whisper_train.workflows.request import make_request
 
 TASKS = {
     "s2a micro --depth 1 --heads 1 --quantizers 2": "tokens",
@@ -54,6 +58,21 @@ def has_ctc_loss(task):
 @pytest.fixture(scope="module")
 def _inputs(tmp_path_factory):
     return write_inputs(tmp_path_factory.mktemp("inputs"))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_deferred_weights_are_those_of_an_ordinary_build(task, _beside_inputs, monkeypatch, capsys):
+    monkeypatch.setattr(deferred, "LEAST_VALUES", 16)
+    request = make_request({"task": task, "input_dir": TASKS[task], "batch_size": 2, "max_steps": 10}, None)
+    ordinary, later = (assemble(replace(request, sharded=sharded)).model for sharded in (False, True))
+    assert any(isinstance(each, deferred.Deferred) for each in later.parameters()), capsys.readouterr().err
+    deferred.materialise(later)
+    torch.testing.assert_close(later.state_dict(), ordinary.state_dict(), rtol=0, atol=0)
+    tags = [
+        [(name, each.requires_grad, vars(each).keys() - {"_is_param"}) for name, each in model.named_parameters()]
+        for model in (ordinary, later)
+    ]
+    assert tags[0] == tags[1]
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -16,6 +15,7 @@ from helpers import (
     free_port,
     lines,
     metric,
+    on_nodes,
     refused,
     run,
     started,
@@ -117,6 +117,27 @@ def test_fsdp_accumulation_and_recomputed_activations_change_nothing(data):
     assert Path("checkpoints/sharded/samples/step-000020-weights.png").exists()
 
 
+def test_a_sharded_run_with_deferred_weights_resumes_exactly_and_exports_with_or_without_a_shared_disk(data, notes):
+    def words(name):
+        return toy(data, *FLAGS, "--strategy", "fsdp", "--workers", 0, model="--width 256", steps=8, name=name)
+
+    assert "cannot be deferred" not in run(*words("unbroken"), "--devices", 2).err
+    stop_after([*words("run"), "--devices", 2], notes, 2)
+    Path("checkpoints/run/.parts.0123abcd.partial").mkdir()  # as a kill during a save leaves it
+    assert 0 < run(*words("run"), "--devices", 2).json["resumed_from_step"] < 8
+    assert_same_run("checkpoints/run", "checkpoints/unbroken")
+    assert not list(Path("checkpoints/run").glob(".parts*"))
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    hidden = {"TOY_OWN_DISK": "1"}
+    on_nodes(
+        [([*words("apart"), "--num-nodes", 2], env | {"NODE_RANK": str(at)} | (hidden if at else {})) for at in (0, 1)]
+    )
+    assert_same_run("checkpoints/apart", "checkpoints/unbroken")
+    run("export", "checkpoints/run", "shipped")
+    loss = run("evaluate", "shipped", "--input-dir", data, "--json").json["loss"]
+    assert loss == pytest.approx(min(metric("checkpoints/run", "val_loss").values()), abs=1e-4)
+
+
 def test_three_ranks_resume_bit_for_bit(data, notes):
     flags = ["--devices", 3, "--accumulate-grad-batches", 2, "--workers", 0]
     assert "each device gets only 2.7 samples" in run(*toy(data, *flags, name="unbroken")).err
@@ -135,16 +156,6 @@ def test_two_ranks_agree_on_what_fits_a_time_limit_and_a_resume_keeps_it(data, n
     assert timed == repeated
     timed, repeated = (list(metric(f"checkpoints/{name}", "train_loss").values()) for name in ("timed", "repeated"))
     assert timed[:20] == pytest.approx(repeated[:20], abs=1e-4)
-
-
-def on_nodes(commands):
-    with ExitStack() as stack:
-        jobs = [
-            stack.enter_context(started(*command, log=f"node{number}.log")) for number, command in enumerate(commands)
-        ]
-        assert [job.wait(200) for job in jobs] == [0] * len(jobs), [
-            path.read_text() for path in Path().glob("node*.log")
-        ]
 
 
 def test_two_torchrun_nodes_and_two_slurm_tasks_agree_with_one_process(data):

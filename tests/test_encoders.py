@@ -1,6 +1,8 @@
 """`pretrain` and `probe`."""
 
+import fcntl
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -106,6 +108,9 @@ def test_the_cache_is_computed_once_is_never_stale_and_changes_nothing(clips):
         done = train("probe loud.py --head first.py --label speaker", data, name=name, steps=6, **options)
         return len(Path("calls").read_text()) - 2, done.out  # twice it is only measured
 
+    def features():
+        return list(Path("cache/features").glob("*/*.tar"))
+
     count, said = calls("first")
     assert (
         count == 18 and "about 24 kB" in said and calls("again")[0] == 0 and calls("without", "data --no-cache")[0] > 18
@@ -116,6 +121,13 @@ def test_the_cache_is_computed_once_is_never_stale_and_changes_nothing(clips):
     sidecar = max(Path("cache/features").glob("*/*.tar"), key=lambda path: path.stat().st_size)
     sidecar.write_bytes(sidecar.read_bytes().replace(b"<f2", b">f2"))
     assert "makes it anew" in refused("--config", "first", "--run-name", "damaged") and 0 < calls("mended")[0] < 18
+    old, size = set(features()), 1.1 * sum(map(os.path.getsize, features()))
+    Path("loud.py").write_text(UPSTREAM.replace("std(", "amin("))
+    bounded = {"env": {"WHISPER_TRAIN_CACHE_GB": str(size / 1e9)}}
+    with open(min(old).with_name("in-use.lock")) as held:  # as by a run that is still at work
+        fcntl.flock(held, fcntl.LOCK_SH)
+        assert "the cache has room for" in calls("crowded", **bounded)[1] and set(features()) == old
+    assert calls("evicting", **bounded)[0] == 18 and old - set(features())
     Path("loud.py").write_text(UPSTREAM.replace("std(", "amax("))
     with open("settings.ini", "a") as file:
         file.write("[site]\ncache_gb = 0\n")

@@ -122,6 +122,7 @@ def test_the_remedy_for_a_failed_push_keeps_the_model_private_and_the_card_has_n
     )
 
 
+@pytest.mark.skipif("config.getoption('--s3') == 'seaweedfs'", reason="it ignores an object's ACL")
 def test_a_public_bucket_needs_no_credentials_and_a_private_one_says_what_to_set(bucket, data, monkeypatch):
     url, client = bucket
     client.put(str(data / "train-1.tar"), f"{url}/open.tar", ACL="public-read")

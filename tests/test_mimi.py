@@ -46,6 +46,15 @@ def test_recordings_become_streamed_speech_in_the_voice_of_a_clip(small_whisper)
     with pytest.raises(api.UserError, match="no model for Mimi's"):
         api.export("s2a", "s2a.model", format="whisperspeech")
 
+    run("prepare", "data", "data", "--extract", "spk_emb")
+    train("s2a micro --depth 1 --heads 1 --pattern mean", "data", name="mean", steps=8)
+    losses = list(metric("mean", "train_loss").values())
+    assert losses[-1] < losses[0]
+    mean, tokens = api.load_model("mean"), [torch.arange(9)]
+    said = [mean.speak(tokens, [mean.voice(None)], Sampling(0.7, seed=seed))[0].wave for seed in (1, 2)]
+    assert np.array_equal(*said) and len(said[0]) == 9 * 1920
+    assert "no voice prompts" in train("s2a micro --pattern mean --prompt-seconds 1", "data", name="no", code=2).err
+
     api.export("s2a", "shipped")
     voice, clip = api.Synthesizer("t2s", "shipped"), next(source.glob("*/*.*"))
     assert voice._t2s.info["cps"] == pytest.approx(11, abs=3), "characters a second, at 12.5 tokens a second"

@@ -19,6 +19,7 @@ from helpers import ROOT, demo_corpus, feed_of, read, refused, run, started, wai
 from whisper_train.api import Sources, UserError, describe_columns, prepare
 from whisper_train.audio import pauses
 from whisper_train.audio.io import decode
+from whisper_train.support import remote
 from whisper_train.workflows.check.dataset import check
 from whisper_train.workflows.prepare.options import Options
 
@@ -338,7 +339,7 @@ def test_source_and_data_may_be_urls(bucket):
     run("prepare", "in", "local", *MEL, "--shard-samples", 4)
     assert client.cat(f"{url}/data/dataset.json") == Path("local/dataset.json").read_bytes()
     feed = feed_of(f"{url}/data", ["atoks", "text"])
-    assert feed.exact and len(read(feed)[0]) == 7 and not client.exists(f"{url}/data/unfinished")
+    assert feed.exact and len(read(feed)[0]) == 7 and not remote.list_files(f"{url}/data/unfinished")
 
 
 def test_a_split_by_speaker_shares_none():

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 from helpers import (
+    ROOT,
     assert_same_run,
     feed_of,
     keys_of,
@@ -32,6 +33,7 @@ from helpers import (
 from whisper_train.api import Sources, UserError
 from whisper_train.data.order.batching import Batching, Share
 from whisper_train.data.order.plan import Plan
+from whisper_train.support import remote
 from whisper_train.workflows.check.dataset import check
 
 ALL = sorted(f"k{number}" for number in range(100))
@@ -194,5 +196,18 @@ def test_a_dead_jobs_lease_from_another_host_is_taken_over_and_a_live_one_is_not
     assert len(metric("downloaded", "train_loss")) == 12 and not client.exists(f"{url}/run/.lease")
 
 
+@pytest.mark.skipif("config.getoption('--s3') == 'seaweedfs'", reason="it makes the bucket")
 def test_a_bucket_that_does_not_exist_is_refused_before_training(bucket, data):
     assert "bucket does not exist" in refused(*toy(data, "--checkpoint-dir", "s3://no-such-bucket/runs"))
+
+
+def test_more_than_a_thousand_keys_under_one_prefix_are_all_listed(bucket):
+    """A listing comes in pages of a thousand."""
+    url, client = bucket
+    clip = (
+        ROOT / "whisper_train/demo" / lines(ROOT / "whisper_train/demo/metadata.csv")[1].partition(",")[0]
+    ).read_bytes()
+    client.pipe({f"{url}/corpus/clips/{number:04d}.opus": clip for number in range(1003)})
+    client.pipe(f"{url}/corpus/last.opus", clip)
+    assert "with 1,004 recordings" in run("prepare", f"{url}/corpus", "data", "--dry-run").out
+    assert len(remote.list_files(f"{url}/corpus/clips")) == 1003

@@ -207,10 +207,10 @@ def test_a_stream_gives_the_same_words_however_it_is_fed(kind, factor, size):
 def test_a_stream_holds_no_more_as_it_goes_on():
     stream, wave, held = recogniser(Transducer, streaming=True).stream(3), restless_noise(2, 0), []
     tracemalloc.start()
-    for _ in range(3):
+    for _ in range(6):  # in the first few, small allocations are still settling
         counts = Counter(word for _ in range(4) for word in stream.feed(wave))
         gc.collect()  # which empties Python's stock of spare tuples
         files = tracemalloc.take_snapshot().statistics("filename")
         held.append(sum(each.size for each in files if "recognition" in str(each) or "numpy" in str(each)))
     tracemalloc.stop()
-    assert counts and held[2] < held[0] + 20_000
+    assert counts and held[5] < held[3] + 20_000

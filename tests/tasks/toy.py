@@ -19,6 +19,8 @@ from whisper_train.api import BadSample, Shards, Sources
 DEFAULTS = {"warmup_steps": 3, "lr0": 0.5}
 if os.environ.get("TOY_SPAWN"):
     multiprocessing.set_start_method("spawn", force=True)
+if os.environ.get("TOY_OWN_DISK"):  # this node does not see the run folder
+    Path.is_dir = lambda path: ".parts." not in path.name and os.path.isdir(path)
 
 
 @dataclass

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # %% ../../nbs/cli/prepare.ipynb #af5fd35e
 def add_flags(parser: Parser, flags: Mapping[str, "Flag"], headings: Mapping[str, str] | None = None) -> None:
     """Give `parser` the `flags`, of which it reads only those that are typed. A heading is named by its first flag."""
-    from whisper_train.workflows.prepare.options import GROUPS
+    from whisper_train.workflows.prepare.options import GROUPS, LOCAL_RAY
 
     add, headings = parser.add_argument, GROUPS | dict(headings or {})
     for name, flag in flags.items():
@@ -28,6 +28,7 @@ def add_flags(parser: Parser, flags: Mapping[str, "Flag"], headings: Mapping[str
         shown = f" (default: {flag.default})" if flag.default is not None and flag.type in (int, float) else ""
         value: dict[str, Any] = {"metavar": flag.metavar, "choices": flag.choices or None}
         value = {"action": "store_true"} if flag.type is bool else value
+        value |= {"nargs": "?", "const": LOCAL_RAY} if name == "ray" else {}
         add(flag_of(name), help=flag.help.replace("%", "%%") + shown, default=argparse.SUPPRESS, **value)
 
 

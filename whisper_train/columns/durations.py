@@ -62,7 +62,7 @@ class Durations(FramedColumn):
     """(phonemes,) counts of frames. The record names the `model` that aligns, if one does."""
 
     name, rank, default_with, kinds = "durations", 60, "align", ("phonemes",)
-    labels, members = ("text", "ph_seq", "ph_dur", "language"), ("phonemes",)
+    labels, members, uses_gpu = ("text", "ph_seq", "ph_dur", "language"), ("phonemes",), True
     flags: ClassVar = {
         "align": Flag(
             "a recogniser's run or a CTC model of the hub: it cuts long recordings into the sentences of their "

@@ -38,7 +38,7 @@ class Text(Column):
     """It is not chosen by `--extract`: `--transcribe` adds it where it is needed."""
 
     name, rank, automatic, kinds = "text", 0, True, ("model-labelled",)
-    labels, members = ("text", "language", "text_source"), ("text_source",)
+    labels, members, uses_gpu = ("text", "language", "text_source"), ("text_source",), True
 
     def __init__(self, record: Record) -> None:
         from whisper_train.families.whisper.transcriber import Transcriber

@@ -10,9 +10,9 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from itertools import groupby
 from pathlib import PurePosixPath
 from types import ModuleType
@@ -49,6 +49,12 @@ from ..data.datasets.problems import Problem
 from ..support import remote
 from ..support.errors import BadSample, UserError
 from ..support.guesses import collecting
+from whisper_train.support.on_disk import (
+    DiskDict,
+    DiskList,
+    counted_on_disk,
+    set_on_disk,
+)
 from ..text.durations import read_durations
 
 FORMATS: dict[str, ModuleType] = {  # the first to find its files is the layout
@@ -81,13 +87,13 @@ class Corpus:
     """The usable recordings of a corpus, and a problem for each entry or file that was left out."""
 
     layout: str
-    manifests: list[str]
-    recordings: list[Recording] = field(default_factory=list)
+    manifests: Sequence[str]
+    recordings: DiskList[Recording] = field(default_factory=DiskList)
     rejected: list[Problem] = field(default_factory=list)
     has_splits: bool = False
 
 # %% ../../nbs/corpora/corpus.ipynb #76f2bbb5
-def _recognise(folder: CorpusFolder, reading: Reading) -> tuple[str, list[str]]:
+def _recognise(folder: CorpusFolder, reading: Reading) -> tuple[str, Sequence[str]]:
     """The name of the corpus's layout, and the files that describe it."""
     for layout, module in FORMATS.items():
         if reading.format in ("auto", layout) and (names := module.find(folder)):
@@ -117,7 +123,7 @@ def _audio_of(entry: Entry, folder: CorpusFolder, bases: set[str]) -> list[str]:
     return [name for name in found if not is_anothers(name)]
 
 # %% ../../nbs/corpora/corpus.ipynb #e03f268b
-def _matched(entries: list[Entry], folder: CorpusFolder, rejected: list[Problem]) -> Iterator[Entry]:
+def _matched(entries: Sequence[Entry], folder: CorpusFolder, rejected: list[Problem]) -> Iterator[Entry]:
     """The entries whose audio exists, with that file's name."""
     bases = {entry.base for entry in entries}
     for entry in entries:
@@ -131,17 +137,19 @@ def _matched(entries: list[Entry], folder: CorpusFolder, rejected: list[Problem]
             rejected.append(Problem("missing_audio", entry.where, detail))
 
 # %% ../../nbs/corpora/corpus.ipynb #2c33f766
-def _follow_columns(entries: list[Entry], folder: CorpusFolder) -> None:
-    """Cut the entries of each table as its columns say."""
+def _follow_columns(entries: Iterable[Entry], folder: CorpusFolder) -> Iterator[Entry]:
+    """The entries of each table, cut as its columns say."""
 
-    @cache
+    @lru_cache(maxsize=4096)
     def measured(audio: str, row: int | None, column: str | None) -> tuple[float, int, int] | None:
         with collecting():  # what is guessed of a file is noted when it is read
             return measure(Recording("", folder.location(audio), "", {"audio_column": column}, 0, "", row=row))
 
     for origin, own in groupby(entries, lambda entry: entry.origin):
         where = folder.location(origin)
-        follow_stretches(list(own), lambda each: measured(each.audio, each.row, each.values.get("audio_column")), where)
+        yield from follow_stretches(
+            DiskList(own), lambda each: measured(each.audio, each.row, each.values.get("audio_column")), where
+        )
 
 # %% ../../nbs/corpora/corpus.ipynb #e297aaa9
 def _tidy(values: dict[str, Any], where: str) -> dict[str, Any]:
@@ -170,14 +178,19 @@ def _fault(entry: Entry, key: str, needs_durations: bool) -> Problem | None:
     return None
 
 # %% ../../nbs/corpora/corpus.ipynb #a6d6a4d7
-def _add_recordings(corpus: Corpus, entries: list[Entry], folder: CorpusFolder, reading: Reading) -> None:
+def _add_recordings(corpus: Corpus, entries: Sequence[Entry], folder: CorpusFolder, reading: Reading) -> None:
     """Give each usable entry its key. Where a recipe lists a clip for training and elsewhere too, it is held out."""
-    uses, shares = Counter((each.audio, each.byte_offset) for each in entries), Counter(each.audio for each in entries)
-    places, first_channel = dict[str, str](), dict[str, int | None]()
-    for entry in sorted(entries, key=lambda entry: entry.values.get("split", "train") == "train"):
+    shares = counted_on_disk(each.audio for each in entries)
+    uses = counted_on_disk(f"{each.byte_offset} {each.audio}" for each in entries if each.byte_offset is not None)
+    places, first_channel = DiskDict[str](), DiskDict[int | None]()
+    in_order = (
+        each for train in (False, True) for each in entries if train == (each.values.get("split", "train") == "train")
+    )
+    for entry in in_order:
         corpus.has_splits |= "split" in entry.values
         split, key = entry.values.pop("split", "train"), make_key(entry.name or stem(entry.audio))
-        only_use = uses[entry.audio, entry.byte_offset] == 1
+        sharing = shares[entry.audio]
+        only_use = (sharing if entry.byte_offset is None else uses[f"{entry.byte_offset} {entry.audio}"]) == 1
         alone = (entry.start is None and entry.row is None) or (only_use and not entry.start)
         alone = alone and first_channel.setdefault(key, entry.channel) == entry.channel  # the other side of a call
         key = key if alone or entry.row is not None else piece_key(key, entry.start or 0, entry.end, entry.channel)
@@ -194,7 +207,7 @@ def _add_recordings(corpus: Corpus, entries: list[Entry], folder: CorpusFolder, 
         if reading.keeps_lines and "\n" in (typed := str(entry.values.get("text", "")).strip()):
             metadata[TYPED_TEXT] = unicodedata.normalize("NFC", typed).replace("\ufeff", "")
         metadata["source_file"] = entry.name if remote.is_pipe(location) else entry.audio
-        share = (1 << 20 if size is None else size) // shares[entry.audio]
+        share = (1 << 20 if size is None else size) // sharing
         stretch = entry.start or 0, entry.end, entry.channel, entry.row, alone
         source = entry.byte_offset, entry.subtitle_language, reading.track
         corpus.recordings.append(Recording(key, location, split, metadata, share, f"{size} {stamp}", *stretch, *source))
@@ -215,15 +228,14 @@ def read_corpus(folder: CorpusFolder, reading: Reading, max_seconds: float = 30)
     if reading.columns and corpus.layout not in _WITH_COLUMNS:
         problem = f"--{min(reading.columns)}-column is given, and the layout {corpus.layout} has no columns to choose."
         raise UserError(problem, "Leave it out.")
-    entries = list(FORMATS[corpus.layout].read(folder, corpus.manifests, reading))
-    name_splits_and_speakers(entries, reading, of_recipe=corpus.layout == "kaldi")
-    entries = list(_matched(entries, folder, corpus.rejected))
-    listed = {entry.audio for entry in entries}
-    entries = [entry for entry in entries if entry.values.get("split") != SKIP]
-    if corpus.layout in TABLES:
-        _follow_columns(entries, folder)
-    entries = list(with_subtitles(entries, folder, max_seconds, reading.markup))
-    entries = list(with_textgrids(entries, CorpusFolder(reading.textgrids) if reading.textgrids else folder))
+    entries: Sequence[Entry] = DiskList(FORMATS[corpus.layout].read(folder, corpus.manifests, reading))
+    entries = name_splits_and_speakers(entries, reading, of_recipe=corpus.layout == "kaldi")
+    entries = DiskList(_matched(entries, folder, corpus.rejected))
+    listed = set_on_disk(entry.audio for entry in entries)
+    kept: Iterator[Entry] = (entry for entry in entries if entry.values.get("split") != SKIP)
+    kept = _follow_columns(kept, folder) if corpus.layout in TABLES else kept
+    entries = DiskList(with_subtitles(kept, folder, max_seconds, reading.markup))
+    entries = DiskList(with_textgrids(entries, CorpusFolder(reading.textgrids) if reading.textgrids else folder))
     _add_recordings(corpus, entries, folder, reading)
     if not corpus.recordings:
         raise _nothing_usable(corpus, folder)

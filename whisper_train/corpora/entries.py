@@ -8,7 +8,7 @@ __all__ = ['TableRows', 'Reading', 'Entry', 'manifests', 'json_files', 'json_row
 # %% ../../nbs/corpora/entries.ipynb #342c7e09
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,8 +60,8 @@ class Entry:
 # %% ../../nbs/corpora/entries.ipynb #e85720c0
 def manifests(folder: CorpusFolder, extensions: str) -> list[str]:
     """The files whose extension matches `extensions`, but not those that are named after one clip."""
-    clips = {stem(name) for name in folder.audio}
-    return [name for name in folder.offered if re.search(rf"\.({extensions})$", name, re.I) and stem(name) not in clips]
+    named = filter(re.compile(rf"\.({extensions})$", re.I).search, folder.offered)
+    return [name for name in named if stem(name) not in folder.audio_stems]
 
 # %% ../../nbs/corpora/entries.ipynb #9d214baf
 def json_files(folder: CorpusFolder, *keys: str) -> list[str]:
@@ -71,20 +71,20 @@ def json_files(folder: CorpusFolder, *keys: str) -> list[str]:
     return [name for name, head in heads.items() if any(f'"{key}"'.encode() in head for key in keys)]
 
 # %% ../../nbs/corpora/entries.ipynb #3062aa48
-def json_rows(folder: CorpusFolder, name: str) -> list[tuple[str, dict[str, Any]]]:
+def json_rows(folder: CorpusFolder, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of a JSON Lines file, or of a JSON list, each with its file and line."""
-    text, location = folder.text(name), folder.location(name)
-    lines = [(f"{location}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    rows: list[tuple[str, Any]] = []
-    for where, line in [(location, text)] if text.lstrip().startswith("[") else lines:
-        value = parse_json(line, where, "Write one JSON object on each line.")
-        if isinstance(value, list):
-            rows += [(f"{where}, item {number}", each) for number, each in enumerate(value, 1)]
-        else:
-            rows.append((where, value))
-    if where := next((where for where, row in rows if not isinstance(row, dict)), ""):
-        raise UserError(f"{where} is not a JSON object.", "Write one JSON object on each line.")
-    return rows
+    remedy = "Write one JSON object on each line."
+    for number, (where, line) in enumerate(folder.lines(name)):
+        if is_one_list := not number and line.startswith("["):
+            where, line = folder.location(name), folder.text(name)
+        value = parse_json(line, where, remedy)
+        items = [(f"{where}, item {at}", each) for at, each in enumerate(value, 1)] if isinstance(value, list) else None
+        for place, row in [(where, value)] if items is None else items:
+            if not isinstance(row, dict):
+                raise UserError(f"{place} is not a JSON object.", remedy)
+            yield place, row
+        if is_one_list:
+            return
 
 # %% ../../nbs/corpora/entries.ipynb #7529ce8d
 def seconds_of(value: object, what: str, where: str) -> float:

@@ -7,20 +7,24 @@ __all__ = ['Exists', 'Cells', 'read_table', 'tabbed_rows']
 
 # %% ../../nbs/corpora/metadata.ipynb #f20c1d64
 import csv
-import io
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
+from itertools import chain, islice, pairwise
 
 from .entries import TableRows
 from .folder import is_audio
 from .guesses.columns import ROLES, column_name
 from ..support.errors import UserError
 from ..support.guesses import note
+from whisper_train.support.on_disk import (
+    DiskList,
+)
+from ..support.parallel import batches_of
 from ..text.spelling import SPACELESS
 
 Exists = Callable[[str], bool]  # whether a cell names an audio file of the corpus
-Cells = list[tuple[int, list[str]]]  # each row's line number and cells
+Cells = Sequence[tuple[int, list[str]]]  # each row's line number and cells
 _QUOTING = 'Put that value in quotes and double the quotes inside it, as in "She said ""no""."'
 
 # %% ../../nbs/corpora/metadata.ipynb #bffbf2f9
@@ -31,11 +35,11 @@ def _is_header(cells: list[str], named: Mapping[str, str]) -> bool:
     return names_audio and (names[0] in audio or not any(map(str.isdigit, names[0])))
 
 # %% ../../nbs/corpora/metadata.ipynb #d456abe5
-def _csv_rows(text: str, separator: str, path: str, first_line: int) -> Cells:
+def _csv_rows(lines: Iterable[str], separator: str, path: str, first_line: int) -> Cells:
     """Rows with CSV's quoting. A quote that never closes would swallow the rows after it, so it is refused."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a transcript may be a whole book
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=True)
-    rows, line = [], first_line
+    csv.field_size_limit(2**31 - 1)  # a transcript may be a whole book
+    reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, strict=True, skipinitialspace=True)
+    rows, line = DiskList[tuple[int, list[str]]](), first_line
     try:
         for cells in reader:
             rows.append((line, cells))
@@ -44,36 +48,44 @@ def _csv_rows(text: str, separator: str, path: str, first_line: int) -> Cells:
         raise UserError(f"{path}, line {line}, has a stray quote ({error}).", _QUOTING) from None
     return rows
 
+# %% ../../nbs/corpora/metadata.ipynb #8b5055f8
+def _split_rows(lines: Iterable[str], separator: str, first_line: int) -> Cells:
+    return DiskList((number, line.split(separator)) for number, line in enumerate(lines, first_line))
+
+# %% ../../nbs/corpora/metadata.ipynb #4e23e6a9
+def _has_escaped_value(lines: Iterable[str]) -> bool:
+    """Whether a value between `|` signs has doubled quotes or a line break in it. It may run on for a megabyte."""
+    pattern = re.compile(r'(?:^|\|)"[^"|]*(?:(?:""[^"|]*)+|\n[^"|]*)"(?=\||$)', re.MULTILINE)
+    stretches = map("\n".join, batches_of(lines, len, 1 << 20))
+    return any(pattern.search(f"{before}\n{text}") for before, text in pairwise(chain([""], stretches)))
+
 # %% ../../nbs/corpora/metadata.ipynb #00784bbe
-def _rows(lines: list[str], separator: str, path: str, first_line: int) -> Cells:
+def _rows(lines: Sequence[str], separator: str, path: str, first_line: int) -> Cells:
     """With `|` a quote is text, unless a spreadsheet has quoted values. With tabs it is text if it cannot be CSV's."""
-    plain = [(number, line.split(separator)) for number, line in enumerate(lines, first_line)]
     if separator == "|":
-        quoted = [cells[0] for _, cells in plain if cells[0].startswith('"')]
-        padded = [line for line in lines if line.rstrip().endswith((",,", ";;", "\t\t"))]
+        quoted = DiskList(line.partition("|")[0] for line in lines if line.startswith('"'))
+        padded = any(line.rstrip().endswith((",,", ";;", "\t\t")) for line in lines)
         if padded or any(not cell.rstrip().endswith('"') for cell in quoted):
             raise UserError(
                 f"{path} was saved by a spreadsheet that split its rows at another sign than |, and added "
                 "quotes or separators.",
                 "Go back to the original, or import it with | as the only separator and save that.",
             )
-        # A value with doubled quotes or a line break in it.
-        escaped = re.search(r'(?:^|\|)"[^"|]*(?:(?:""[^"|]*)+|\n[^"|]*)"(?=\||$)', "\n".join(lines), re.MULTILINE)
-        if not escaped and len(quoted) < sum(bool(line.strip(" |")) for line in lines):
-            return plain
+        if not _has_escaped_value(lines) and len(quoted) < sum(bool(line.strip(" |")) for line in lines):
+            return _split_rows(lines, separator, first_line)
     try:
-        rows = _csv_rows("\n".join(line.rstrip(" ") for line in lines), separator, path, first_line)
+        rows = _csv_rows((line.rstrip(" ") for line in lines), separator, path, first_line)
     except UserError:
         if separator != "\t":
             raise
-        return plain
+        return _split_rows(lines, separator, first_line)
     swallowed = separator == "\t" and any("\n" in cell and "\t" in cell for _, cells in rows for cell in cells)
-    return plain if swallowed else rows
+    return _split_rows(lines, separator, first_line) if swallowed else rows
 
 # %% ../../nbs/corpora/metadata.ipynb #91f25106
-def _find_layout(lines: list[str], path: str, named: Mapping[str, str], exists: Exists) -> tuple[int, str, bool]:
+def _find_layout(lines: Sequence[str], path: str, named: Mapping[str, str], exists: Exists) -> tuple[int, str, bool]:
     """Where the table starts, its separator, and whether that line is a header. Titles above it are passed over."""
-    filled = [line for line in lines if line.strip()]
+    filled = DiskList(filter(str.strip, lines))
 
     def starts_with_audio(line: str, separator: str) -> bool:
         return separator in line and exists(line.partition(separator)[0].strip(' "'))
@@ -114,7 +126,7 @@ def _unnamed_columns(rows: Cells, separator: str, path: str, named: Mapping[str,
     if "text" in named:
         numbered = [f"column_{number}" for number in range(2, max(len(cells) for _, cells in rows) + 1)]
         return ["column_1" if "audio" in named else "file", *numbered]
-    pairs = [(cells[1].lower(), cells[2].lower()) for _, cells in rows if len(cells) > 2 and cells[2].strip()]
+    pairs = DiskList((cells[1].lower(), cells[2].lower()) for _, cells in rows if len(cells) > 2 and cells[2].strip())
     alike = [_is_normalised(*pair) for pair in pairs[:200]]
     split_text = separator in ",;" and not all(alike) and len(pairs) < len(rows)  # at a comma in some transcripts
     if 2 * sum(alike) < len(alike) or split_text:  # look-alikes of LJ Speech put a speaker in one
@@ -126,18 +138,17 @@ def _unnamed_columns(rows: Cells, separator: str, path: str, named: Mapping[str,
     return ["file", "text", "normalized_text"] if pairs else ["file", "text"]
 
 # %% ../../nbs/corpora/metadata.ipynb #f895b675
-def read_table(text: str, path: str, named: Mapping[str, str], exists: Exists) -> TableRows:
-    """The rows of the table `text`, by column name. `named` has the columns that the user chose for roles."""
-    lines = text.split("\n")
+def read_table(text: str | Iterable[str], path: str, named: Mapping[str, str], exists: Exists) -> TableRows:
+    """The rows of a table's `text` or lines, by column name. `named` has the columns that the user chose for roles."""
+    lines = DiskList(text.split("\n") if isinstance(text, str) else text)
     start, separator, has_header = _find_layout(lines, path, named, exists)
     while not has_header and start and lines[start - 1].partition(separator)[2].strip(separator + " "):
         start -= 1  # rows whose audio is missing are rows, not titles
-    rows = _rows(lines[start:], separator, path, start + 1)
-    rows = [(line, cells) for line, cells in rows if any(map(str.strip, cells))]
+    rows = _rows(DiskList(islice(lines, start, None)) if start else lines, separator, path, start + 1)
+    rows = DiskList((line, cells) for line, cells in rows if any(map(str.strip, cells)))
     if has_header:
-        header, *rows = rows
-        names = _header(header[1], path)
-        rows = [(line, cells) for line, cells in rows if cells != header[1]]  # two tables, one pasted under the other
+        names = _header(header := rows[0][1], path)
+        rows = DiskList(row for row in rows if row[1] != header)  # also of a second table, pasted under the first
     else:
         names = _unnamed_columns(rows, separator, path, named)
     for line, cells in rows:
@@ -150,16 +161,19 @@ def read_table(text: str, path: str, named: Mapping[str, str], exists: Exists) -
             if separator == "|":
                 remedy = "Remove the extra separator, or add a header that names every column."
             raise UserError(f"{path}, line {line}, has {len(cells)} values for {len(names)} columns.", remedy)
-    return [
+    return DiskList(
         (f"{path}, line {line}", dict.fromkeys(names, "") | dict(zip(names, map(str.strip, cells), strict=False)))
         for line, cells in rows
-    ]
+    )
 
 # %% ../../nbs/corpora/metadata.ipynb #bafe7720
-def tabbed_rows(text: str, path: str, columns: Sequence[str] = ()) -> TableRows:
+def tabbed_rows(text: str | Iterable[str], path: str, columns: Sequence[str] = ()) -> TableRows:
     """The rows of such a table. Its first line is its header, unless the `columns` are given."""
-    lines, rows = list(enumerate(text.split("\n"), 1)), []
-    columns = columns or [column_name(cell) for cell in lines.pop(0)[1].split("\t")]
+    lines, rows = (
+        enumerate(text.split("\n") if isinstance(text, str) else text, 1),
+        DiskList[tuple[str, dict[str, str]]](),
+    )
+    columns = columns or [column_name(cell) for cell in next(lines)[1].split("\t")]
     for number, line in lines:
         where, cells = f"{path}, line {number}", line.split("\t")
         if any(cells[len(columns) :]):

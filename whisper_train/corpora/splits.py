@@ -6,18 +6,24 @@
 __all__ = ['hold_out']
 
 # %% ../../nbs/corpora/splits.ipynb #e69aeaaa
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from .recordings import Recording
 from ..data.shards.index import hash_key
 from ..support import console
 from ..support.errors import UserError
+from whisper_train.support.on_disk import (
+    DiskDict,
+    DiskList,
+)
 
 # %% ../../nbs/corpora/splits.ipynb #25f16a32
-def _owners(recordings: list[Recording], by: str) -> list[str]:
+def _owners(recordings: Sequence[Recording], by: str) -> Iterator[str]:
     """The name that decides each recording's split."""
     if by == "key":
-        return [each.group for each in recordings]
+        return (each.group for each in recordings)
     if nameless := next((each for each in recordings if not each.metadata.get("speaker")), None):
         remedy = "Name the column with --speaker-column, or split by key."
         raise UserError(f"--split-by is speaker, and {nameless.key} has none.", remedy)
@@ -29,24 +35,25 @@ def _owners(recordings: list[Recording], by: str) -> list[str]:
             name = parents[name]
         return name
 
-    first: dict[str, str] = {}
+    first = DiskDict[str]()
     for each in recordings:
         low, high = sorted(map(top, (each.metadata["speaker"], first.setdefault(each.group, each.metadata["speaker"]))))
         parents[high] = low
-    return [top(each.metadata["speaker"]) for each in recordings]
+    return (top(each.metadata["speaker"]) for each in recordings)
 
 # %% ../../nbs/corpora/splits.ipynb #ef1e229e
-def hold_out(recordings: list[Recording], split: str, fraction: float, by: str, at_least_one: bool) -> list[Recording]:
+def hold_out(
+    recordings: Sequence[Recording], split: str, fraction: float, by: str, at_least_one: bool
+) -> Sequence[Recording]:
     """Move `fraction` of `train` to `split`, from the low hashes for validation and from the high ones for test."""
-    train = [each for each in recordings if each.split == "train"]
-    if not fraction or not train:
+    if not fraction or not (train := DiskList(each for each in recordings if each.split == "train")):
         return recordings
-    places = [hash_key(owner) / 2**64 for owner in _owners(train, by)]
-    places = places if split == "validation" else [1 - place for place in places]
-    if at_least_one and len(set(places)) == 1:
+    hashes = (hash_key(owner) / 2**64 for owner in _owners(train, by))
+    places = DiskList(hashes if split == "validation" else (1 - place for place in hashes))
+    if at_least_one and min(places) == max(places):
         owner = "recording" if by == "key" else "speaker"
         console.warn(f"there is only one {owner}, so no {split} split is cut from it.")
         return recordings
     limit = min(max(fraction, min(places) + 1e-15), max(places)) if at_least_one else fraction
-    moved = [replace(each, split=split) if place < limit else each for each, place in zip(train, places, strict=True)]
-    return [each for each in recordings if each.split != "train"] + moved
+    moved = (replace(each, split=split) if place < limit else each for each, place in zip(train, places, strict=True))
+    return DiskList(chain((each for each in recordings if each.split != "train"), moved))

@@ -7,7 +7,7 @@ __all__ = ['Cue', 'read_subtitles', 'with_subtitles']
 
 # %% ../../nbs/corpora/subtitles.ipynb #d302d0c0
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,6 +19,10 @@ from .guesses.markup import spoken_in_cues
 from ..data.shards.members import SUBTITLE_CUES
 from ..support.errors import UserError
 from ..support.guesses import note
+from whisper_train.support.on_disk import (
+    DiskList,
+    grouped_on_disk,
+)
 from ..text.cues import joined
 from ..text.sentences import SENTENCE_ENDS
 
@@ -105,15 +109,13 @@ def read_subtitles(text: str, where: str, max_seconds: float = 30, drop_markup: 
     return list(map(_merged, _grouped(text, where, max_seconds, drop_markup)))
 
 # %% ../../nbs/corpora/subtitles.ipynb #22eb3e6f
-def with_subtitles(entries: list[Entry], folder: CorpusFolder, max_seconds: float, markup: str) -> Iterator[Entry]:
+def with_subtitles(entries: Iterable[Entry], folder: CorpusFolder, max_seconds: float, markup: str) -> Iterator[Entry]:
     """A file gives way to the pieces in `talk.srt`, `talk.vtt` or `talk.en.vtt`, unless a manifest has its text."""
-    beside: dict[str, list[str]] = {}
-    for name in folder.names:
-        if name.lower().endswith((".srt", ".vtt")):
-            for own in {stem(name), re.sub(r"\.[a-z]{2,3}(-\w+)?$", "", stem(name))}:
-                beside.setdefault(own.casefold(), []).append(name)
+    files = DiskList(name for name in folder.names if name.lower().endswith((".srt", ".vtt")))
+    owners = ((name, {stem(name), re.sub(r"\.[a-z]{2,3}(-\w+)?$", "", stem(name))}) for name in files)
+    beside = grouped_on_disk((each.casefold(), name) for name, own in owners for each in own)
     for entry in entries:
-        names = beside.get(stem(entry.audio).casefold(), [])
+        names = beside.get(stem(entry.audio).casefold(), []) if files else []
         names = [name for name in names if len(stem(name)) == len(stem(entry.audio))] or names
         transcribed = entry.values.get("text") and entry.where != folder.location(entry.audio)
         if not names or entry.start is not None or transcribed:

@@ -35,15 +35,21 @@ def set_up(device: torch.device | str) -> None:
         gpu.choose_attention_backends()
 
 # %% ../../nbs/nn/devices.ipynb #ff4cb2a1
-def keep_freed_memory() -> None:
-    """Have the allocator reuse freed memory for the rest of the process, unless the user has tuned it."""
+def keep_freed_memory(keep: bool = True) -> None:
+    """Have the allocator reuse freed memory for the rest of the process, unless the user has tuned it.
+
+    Without `keep` it gives large blocks back at once. That is slower, but the gaps between them do not add up.
+    """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read when the first kernel is made
         os.environ.setdefault(name, "192")  # room for every block of attention over 30 s, in bf16
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
         library = ctypes.CDLL(None)
-        library.mallopt(-4, 0)  # M_MMAP_MAX
-        library.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        if keep:
+            library.mallopt(-4, 0)  # M_MMAP_MAX
+            library.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        else:
+            library.mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD
 
 # %% ../../nbs/nn/devices.ipynb #b8b493ad
 class Copier:

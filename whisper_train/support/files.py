@@ -32,7 +32,7 @@ def remove_partials(folder: Path, pattern: str = "*") -> None:
     parent, slash, name = pattern.rpartition("/")
     for path in folder.glob(f"{parent}{slash}.{name}.{'[0-9a-f]' * 8}{PARTIAL}"):
         with suppress(OSError):
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 # %% ../../nbs/support/files.ipynb #7e0e07c3
 @contextmanager

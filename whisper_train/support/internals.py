@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = ['Function', 'has_hooks', 'softmax_backward_', 'onednn_linear', 'cpu_has_bf16', 'skip_next_step', 'zero_gradients',
            'constant_when_compiled', 'stop_workers', 'leave_signals_alone', 'never_fit_codes', 'codebook_averages',
-           'is_out_of_memory', 'is_lost_peer', 'TorchDispatchMode']
+           'is_out_of_memory', 'is_lost_peer', 'tensor_without_storage', 'written_by', 'without_ray_dashboard',
+           'TorchDispatchMode']
 
 # %% ../../nbs/support/internals.ipynb #572bc2a3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -92,3 +95,25 @@ def is_lost_peer(error: BaseException) -> bool:
     """Whether `error` only says that another rank has gone."""
     signs = "Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited"
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in (*signs, "communicator was aborted"))
+
+# %% ../../nbs/support/internals.ipynb #90967cd5
+def tensor_without_storage(kind: Any, like: Any) -> Any:
+    """An instance of the subclass `kind` that says it is on the CPU, and has the layout of `like`."""
+    layout = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
+    return kind._make_wrapper_subclass(kind, like.shape, device="cpu", **layout)
+
+# %% ../../nbs/support/internals.ipynb #896df3b6
+def written_by(operation: Any, arguments: Any, keywords: Any) -> list[Any]:
+    """Those arguments of one of torch's operations that it changes."""
+    declared = operation._schema.arguments
+    given = dict(zip((each.name for each in declared), arguments, strict=False)) | keywords
+    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+
+# %% ../../nbs/support/internals.ipynb #0a498f9b
+@contextmanager
+def without_ray_dashboard() -> Iterator[None]:
+    """A Ray that is started inside the block has no dashboard process at all."""
+    from ray._private.node import Node
+
+    with mock.patch.object(Node, "start_api_server", lambda *_, **__: None):
+        yield

@@ -128,6 +128,13 @@ class Settings:
     dry_run: bool = _flag(False, "take a few real steps, report time and memory, and write nothing")
     debug: bool = _flag(False, "detect anomalies, save the batch that fails, and show tracebacks and warnings")
     profile: bool = _flag(False, "write Lightning's summary and a torch trace into the run folder")
+    lanes: int | None = _flag(
+        None,
+        "fixed parts of each batch, which draw from shards of their own; by default 1, and for a new run on several "
+        "nodes with data at a URL, one or two for each node",
+        FIXED,
+        least=1,
+    )
 
     def with_role(self, role: str) -> dict[str, Any]:
         """The settings that have `role`, by flag."""

@@ -47,6 +47,8 @@ def _values(task: Task, config: Config) -> tuple[Values, Values]:
         ("settings", name): value for name, value in in_effect(config["settings"]).items() if name in DECIDING
     }
     chosen = {key for key in values if config["origins"].get(key[1], "default") not in DEFAULT_ORIGINS}
+    if ("settings", "lanes") not in chosen:
+        values.pop(("settings", "lanes"), None)  # its default is for new runs, and `continued` keeps a run's own
     for (section, flag), signature in zip(_SECTIONS.items(), Signatures.of(task), strict=True):
         words, names = words_of(config["settings"][flag], flag_of(flag)), [each.name for each in signature.arguments]
         own = {name: value for name, value in task.added_arguments.items() if name in names}
@@ -69,8 +71,10 @@ def changed_defaults(request: Request, config: Config) -> Values:
 
 # %% ../../nbs/train/earlier.ipynb #6d2047e6
 def continued(request: Request, config: Config) -> Request:
-    """`request`, with the defaults and the order of samples that the run of `config` began with."""
+    """`request`, with the defaults, the lanes and the order of samples that the run of `config` began with."""
     request = replace(request, order_version=config.get("order_version", 1))
+    if request.origins.get("lanes", "default") in DEFAULT_ORIGINS:
+        request = replace(request, settings=replace(request.settings, lanes=config["settings"].get("lanes") or 1))
     if not (kept := changed_defaults(request, config)):
         return request
     old: dict[str, dict[str, Any]] = {section: {} for section in ("settings", *_SECTIONS)}

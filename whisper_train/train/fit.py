@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -96,8 +97,8 @@ def _set_up_process(request: Request) -> Hardware:
             os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or Lightning would choose again
     if hardware.accelerator == "cuda":
         torch.set_float32_matmul_precision("high")
-    if hardware.accelerator == "cpu":
-        keep_freed_memory()
+    if hardware.accelerator == "cpu" or hardware.strategy == "fsdp":  # which makes and frees each layer's weights
+        keep_freed_memory(hardware.strategy != "fsdp")
     if hardware.is_child:
         exit_with_parent()
     return hardware
@@ -223,7 +224,9 @@ def _train(job: Job, hardware: Hardware, workers: int) -> Result:
 def fit(request: Request) -> Result:
     """Train as `request` says."""
     hardware = _set_up_process(request)
-    job, workers = find_job(with_budget(request, hardware)), min(request.settings.workers, hardware.cores_per_rank)
+    request = replace(request, nodes=hardware.nodes)
+    request = replace(with_budget(request, hardware), sharded=hardware.strategy == "fsdp")
+    job, workers = find_job(request), min(request.settings.workers, hardware.cores_per_rank)
     if not job.settings.dry_run:
         return _train(job, hardware, workers)
     record.announce(job, hardware)

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, StrategyRegistry
 
@@ -21,6 +20,7 @@ from ..support import console, internals
 from ..support.errors import UserError, suggest
 from ..support.parallel import cores
 from ..support.settings import Settings
+from .slurm import Slurm
 
 _SHORT = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed", "64": "64-true"}
 PRECISIONS = *_SHORT.values(), "bf16-true", "16-true", "transformer-engine", "transformer-engine-float16"
@@ -29,9 +29,7 @@ PRECISIONS = *_SHORT.values(), "bf16-true", "16-true", "transformer-engine", "tr
 def _environment() -> ClusterEnvironment:
     if TorchElasticEnvironment.detect():
         return TorchElasticEnvironment()
-    if int(os.environ.get("SLURM_NTASKS", "1")) > 1 and "SLURM_STEP_ID" in os.environ and SLURMEnvironment.detect():
-        return SLURMEnvironment(auto_requeue=False)  # its own handler would save mid-step
-    return LightningEnvironment()
+    return Slurm() if Slurm.detect() else LightningEnvironment()
 
 # %% ../../nbs/train/hardware.ipynb #670ecca9
 def rank_before_start() -> int:
@@ -85,6 +83,11 @@ def dtype_of(precision: str) -> torch.dtype:
 # %% ../../nbs/train/hardware.ipynb #b6d07ea1
 def _devices(typed: str, accelerator: str, launched: int | None) -> int | list[int]:
     available = {"cuda": torch.cuda.device_count(), "mps": 1}.get(accelerator)
+    if launched and available is not None and launched > available:
+        problem = (
+            f"the launcher started {launched} processes on this node, which sees {console.count(available, 'GPU')}."
+        )
+        raise UserError(problem, "Start one for each GPU, or add --accelerator cpu.")
     if typed in ("auto", "-1"):
         return launched or available or 1
     numbers = [int(part) for part in typed.split(",") if part.strip().isdecimal()]
@@ -125,21 +128,20 @@ class Hardware:
         """What `settings` ask for, with the best that this machine has for whatever they leave on `auto`."""
         accelerator, environment = choose_accelerator(settings.accelerator), _environment()
         per_node = nodes = None
-        if not isinstance(environment, LightningEnvironment):
-            if isinstance(environment, SLURMEnvironment):
-                nodes = int(os.environ.get("SLURM_NNODES", "1"))
-            else:
-                nodes = environment.world_size() // int(os.environ["LOCAL_WORLD_SIZE"])
-            per_node = environment.world_size() // nodes
+        if isinstance(environment, Slurm):
+            nodes, per_node = environment.nodes, environment.tasks_here
+        elif not isinstance(environment, LightningEnvironment):
+            nodes = environment.world_size() // (per_node := int(os.environ["LOCAL_WORLD_SIZE"]))
         elif (settings.num_nodes or 1) > 1 and not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= set(os.environ):
             problem = f"--num-nodes is {settings.num_nodes}, and nothing says where the others are."
             raise UserError(problem, "Start with torchrun or srun, or set MASTER_ADDR, MASTER_PORT and NODE_RANK.")
-        devices = _devices(settings.devices, accelerator, per_node)
+        own_gpu = isinstance(environment, Slurm) and environment.sees_only_its_gpu and accelerator == "cuda"
+        devices = _devices(settings.devices, "cpu" if own_gpu else accelerator, per_node)
         count, wanted_nodes = devices if isinstance(devices, int) else len(devices), settings.num_nodes or nodes or 1
         if nodes and (wanted_nodes, count) != (nodes, per_node):
             problem = f"the launcher started {nodes} x {per_node} processes, and the flags ask for"
             raise UserError(f"{problem} {wanted_nodes} x {count}.", "Leave out --num-nodes and --devices.")
-        strategy = _strategy(settings.strategy, count * wanted_nodes)
+        strategy = _strategy(settings.strategy, environment.world_size() if nodes else count * wanted_nodes)
         if settings.skip_oom and strategy != "single":
             problem = "--skip-oom works on one device only: the others would wait for the one that skipped."
             raise UserError(problem, "Leave it out, and lower the batch.")
@@ -154,12 +156,12 @@ class Hardware:
     @property
     def world(self) -> int:
         """The world size: the number of ranks on all nodes together."""
-        return self.per_node * self.nodes
+        return self.environment.world_size() if isinstance(self.environment, Slurm) else self.per_node * self.nodes
 
     @property
     def cores_per_rank(self) -> int:
         """This rank's share of the node's cores. SLURM has already given each task its own."""
-        allotted = isinstance(self.environment, SLURMEnvironment) and "SLURM_CPUS_PER_TASK" in os.environ
+        allotted = isinstance(self.environment, Slurm) and "SLURM_CPUS_PER_TASK" in os.environ
         return max(1, cores() // (1 if allotted else self.per_node))
 
     @property
@@ -194,7 +196,12 @@ class Hardware:
             strategy = DDPStrategy(find_unused_parameters=True)
         elif self.strategy == "fsdp":
             strategy = ModelParallelStrategy(data_parallel_size=self.world, tensor_parallel_size=1)
-        placement = {"accelerator": self.accelerator, "devices": self.devices, "num_nodes": self.nodes}
+        own_gpu = isinstance(self.environment, Slurm) and self.environment.sees_only_its_gpu
+        placement = {
+            "accelerator": self.accelerator,
+            "devices": 1 if own_gpu else self.devices,
+            "num_nodes": self.nodes,
+        }
         return placement | {"precision": self.precision, "strategy": strategy, "plugins": [self.environment]}
 
     def __str__(self) -> str:

@@ -7,7 +7,7 @@ __all__ = ['Job', 'load_training_data', 'assemble']
 
 # %% ../../nbs/train/job.ipynb #ee897d9e
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -16,7 +16,15 @@ from ..contract.metrics import lower_is_better
 from ..contract.protocols import Scores, offers
 from ..contract.task import Info
 from ..data.loading.feed import Feed
-from ..data.loading.loaders import limited_feeds, training_feed, using_loader, validation_feeds
+from whisper_train.data.loading.loaders import (
+    limited_feeds,
+    shards_to_download,
+    training_feed,
+    using_loader,
+    validation_feeds,
+)
+from ..data.order.lanes import default_lanes
+from ..nn.deferred import deferring
 from ..nn.pretrained import hash_weights
 from ..optim.groups import freeze, make_groups, split_by_phase
 from ..optim.optimizers import make_optimizers
@@ -27,7 +35,7 @@ from ..runs.length import OPEN, Length
 from ..runs.models import dataset_info
 from ..runs.transfer import transfer_weights
 from ..support import console
-from ..support.errors import UserError
+from ..support.errors import UserError, first_line
 from ..support.files import digest
 from ..support.seeding import seed_everything
 from ..support.settings import FIELDS, Settings, flag_of, name_and_arguments
@@ -117,12 +125,38 @@ def load_training_data(request: Request) -> tuple[Any, Any, Feed]:
     task, settings, arguments = request.task, request.settings, (request.data_arguments, request.model_arguments)
     seed_everything(settings.seed, "data")
     info = request.start["info"] if request.start and request.start["task"]["name"] == task.name else None
-    with using_loader(settings.loader):
+    with using_loader(settings.loader, request.nodes):
         if request.stored_info is None:
             train, validation = task.load_datasets(*arguments, info)
         else:
             train, validation = task.stored_datasets(*arguments, request.stored_info)
-    return train, validation, training_feed(train, request.batching, settings.seed, settings.loader)
+    batching = request.batching
+    if settings.lanes is None and request.nodes > 1:
+        shards = shards_to_download(train, settings.loader)
+        batching = replace(batching, lanes=default_lanes(request.nodes, batching, shards))
+    return train, validation, training_feed(train, batching, settings.seed, settings.loader)
+
+# %% ../../nbs/train/job.ipynb #55251043
+def _make_model(request: Request, train: Any) -> nn.Module:
+    """The task's model. One that is to be sharded has deferred weights, if the way it is built allows that."""
+
+    def make() -> nn.Module:
+        seed_everything(request.settings.seed, "model")
+        model: nn.Module = request.task.make_model(request.model_arguments, train, request.tunables)
+        return model
+
+    if not request.sharded:
+        return make()
+    try:
+        with deferring():
+            return make()
+    except Exception as error:  # a fault of the task's own is met again below
+        cause = first_line(error)
+    model = make()
+    console.warn(
+        f"each rank builds the whole model before it is sharded, since its weights cannot be deferred: {cause}"
+    )
+    return model
 
 # %% ../../nbs/train/job.ipynb #78174d4e
 def assemble(request: Request) -> Job:
@@ -130,13 +164,13 @@ def assemble(request: Request) -> Job:
     settings, task = request.settings, request.task
     lower = lower_is_better(settings.monitored_metric, settings.monitored_mode, task.metrics)
     train, validation, feed = load_training_data(request)
+    request = replace(request, settings=replace(settings, lanes=feed.batching.lanes))
     feeds = validation_feeds(validation, request.batching, settings.loader, settings.limit_validation)
     length = Length([[0, OPEN]], settled=False)
     if not settings.max_minutes:
         length.settle(0, settings.max_steps or feed.steps_in(settings.epochs))
         feed.epoch_of(length.total)  # counted once here, and not again in each worker
-    seed_everything(settings.seed, "model")
-    model, info = task.make_model(request.model_arguments, train, request.tunables), dataset_info(train)
+    model, info = _make_model(request, train), dataset_info(train)
     for sentence in task.misspellings(model):
         console.warn(sentence)
     weights_hash = _load_from(request, model, info)

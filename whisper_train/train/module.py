@@ -25,16 +25,18 @@ from ..contract.protocols import LOSS, loss_counts, offers
 from ..data.loading.feed import Step
 from ..data.order.batching import Share
 from ..nn.blocks import checkpoint_activations, repeated_blocks
+from ..nn.deferred import materialise
 from ..nn.devices import set_up
 from ..nn.recurrent import keep_out_of_fp16
 from ..optim.ema import Ema
 from ..optim.groups import train_mode
 from ..optim.optimizers import skips_on_device
-from ..support import internals
+from ..support import console, internals
 from ..support.errors import Failure, UserError
 from ..support.seeding import seed_everything
 from ..support.settings import Settings
 from .job import Job
+from .memory import free_host_bytes
 from .packer import Packer, check_packing, choose_packer
 from .passes import Passes, weights_of
 from .peers import Peers, whole
@@ -119,8 +121,7 @@ class TrainingTask(pl.LightningModule):
 
     def configure_model(self) -> None:
         keep_out_of_fp16(self.model)
-        if self.sharded and self.peers.first and (offers(self.model, protocols.Previews) or self.job.scored):
-            self.unsharded.append(deepcopy(self.model))
+        self.generates = not self.sharded or self._keep_empty_copy()
         if self.job.settings.activation_checkpointing and not checkpoint_activations(self.model):
             problem = "--activation-checkpointing finds no repeated layers in this model."
             raise UserError(problem, "Keep them in an nn.ModuleList, or leave the flag out.")
@@ -129,9 +130,26 @@ class TrainingTask(pl.LightningModule):
 
             mesh: Any = self.device_mesh
             for module in [*repeated_blocks(self.model), self.model]:
+                materialise(module)  # one block at a time is whole
                 fully_shard(module, mesh=mesh["data_parallel"], reshard_after_forward=True)
         if self.job.settings.torch_compile:
             self.model.compile(dynamic=True)  # one program for all lengths, where one for each would never end
+
+    def _keep_empty_copy(self) -> bool:
+        """Have the first rank keep a copy of the model without its weights, to generate with. Gives whether it does."""
+        if not (self.job.settings.score_samples and (offers(self.model, protocols.Previews) or self.job.scored)):
+            return False
+        size = sum(each.numel() * each.element_size() for each in self.model.parameters())
+        if not self.peers.gather(size < free_host_bytes() / 4)[0]:
+            console.warn(f"there are no previews or scores but the loss: a whole copy takes {console.size(size)}.")
+            return False
+        if self.peers.first:  # memory that is never written takes no room
+            empty = {
+                id(each): nn.Parameter(torch.empty(each.shape, dtype=each.dtype), False)
+                for each in self.model.parameters()
+            }
+            self.unsharded.append(deepcopy(self.model, empty))
+        return True
 
     def configure_optimizers(self) -> Any:
         self.schedule = self.job.make_schedule(self.model)
@@ -182,6 +200,8 @@ class TrainingTask(pl.LightningModule):
         outcome = Outcome(self.steps_done + 1, tally, [step.summary()], rates=self.schedule.rates())
         if tally.stops:
             return {"outcome": outcome}
+        if self.sharded and (fewer := tally.passes - len(counts)):  # every rank must take part in every pass
+            step, counts = replace(step, batches=step.batches + step.batches[-1:] * fewer), counts + [{LOSS: 0}] * fewer
         statistics = [buffer.clone() for buffer in self._statistics]
         if tally.samples:
             taken = self._learn(step, counts, tally.counts, outcome)

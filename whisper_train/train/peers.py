@@ -26,13 +26,13 @@ class Peers:
         started = dist.is_available() and dist.is_initialized()
         self.share = Share(dist.get_rank(), dist.get_world_size()) if started else Share()
         self.first = self.share.rank == 0
-        self._group: Any = dist.new_group(backend="gloo") if self.share.world > 1 else None
+        self.group: Any = dist.new_group(backend="gloo") if self.share.world > 1 else None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in order."""
         values = [value] * self.share.world
         if self.share.world > 1:
-            dist.all_gather_object(values, value, group=self._group)
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def exchange(self, numbers: Sequence[float]) -> list[list[float]]:
@@ -40,7 +40,7 @@ class Peers:
         if self.share.world == 1:
             return [list(numbers)]
         rows = torch.empty(self.share.world, len(numbers), dtype=torch.float64)
-        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64), group=self._group)
+        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64), group=self.group)
         return rows.tolist()
 
     def all_true(self, flag: Tensor) -> Tensor:
@@ -56,18 +56,23 @@ class Peers:
 
         Tensors are sent one at a time, so no other node needs to see the checkpoint's file.
         """
+        return apply_to_collection(self.outline_from_first(state), Tensor, self.tensor_from_first)
+
+    def outline_from_first(self, state: Any) -> Any:
+        """The first rank's `state`. On the others its tensors are on the meta device, for `tensor_from_first`."""
         if self.share.world == 1:
             return state
         outline = [apply_to_collection(state, Tensor, lambda tensor: tensor.to("meta"))]
-        dist.broadcast_object_list(outline, group=self._group)
+        dist.broadcast_object_list(outline, group=self.group)
+        return state if self.first else outline[0]
 
-        def receive(tensor: Tensor) -> Tensor:
-            tensor = tensor.contiguous() if self.first else torch.empty(tensor.shape, dtype=tensor.dtype)
-            if tensor.numel():
-                dist.broadcast(tensor.reshape(-1).view(torch.uint8), 0, group=self._group)
-            return tensor
-
-        return apply_to_collection(state if self.first else outline[0], Tensor, receive)
+    def tensor_from_first(self, tensor: Tensor) -> Tensor:
+        """A copy of the first rank's `tensor`, of which the others have the outline."""
+        tensor = tensor.clone() if self.first else torch.empty(tensor.shape, dtype=tensor.dtype)
+        if self.share.world > 1 and tensor.numel():
+            tensor = tensor.contiguous()
+            dist.broadcast(tensor.reshape(-1).view(torch.uint8), 0, group=self.group)
+        return tensor
 
 # %% ../../nbs/train/peers.ipynb #d9740f35
 def whole(tensor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from typing import Any
 
 from ..contract.metrics import metric_of
 from ..data.loading.indexed import IndexedFeed
+from ..data.loading.loaders import shards_to_download
 from ..reports import page
 from ..reports.curves import read_curves
 from ..runs import verdict
@@ -85,6 +86,16 @@ def make_config(job: Job, hardware: Hardware, run: RunFolder, step: int) -> dict
         "wandb_id": earlier.get("wandb_id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
     }
 
+# %% ../../nbs/train/record.ipynb #5dbe4af1
+def _announce_lanes(job: Job, hardware: Hardware) -> None:
+    feed, nodes = job.feed, hardware.nodes
+    if (lanes := feed.batching.lanes) > 1:
+        console.say(f"lanes    {lanes}, each with shards of its own")
+    copies = nodes // math.gcd(lanes, nodes)
+    if copies > 1 and isinstance(feed, IndexedFeed) and shards_to_download(feed.dataset, "indexed"):
+        remedy = f"A new run with --lanes {nodes} downloads each once."
+        console.warn(f"with {console.count(lanes, 'lane')} on {nodes} nodes, up to {copies} download a shard. {remedy}")
+
 # %% ../../nbs/train/record.ipynb #d6fe3794
 def announce(job: Job, hardware: Hardware) -> None:
     """The model, the data, the device and the steps."""
@@ -115,6 +126,7 @@ def announce(job: Job, hardware: Hardware) -> None:
     method = f"{settings.optimizer} at {settings.lr0:g}, {settings.lr_schedule}"
     steps = f"{job.total_steps:,}" if job.length.settled else f"as many as fit into {settings.max_minutes:g} min,"
     console.say(f"steps    {steps} of {times}{batch}{epochs}; {method}")
+    _announce_lanes(job, hardware)
     samples = amount * feed.samples / feed.seconds if unit == "s" and feed.seconds and feed.samples else amount
     if hardware.world > 1 and samples / hardware.world < 4:
         few = f"each device gets only {samples / hardware.world:.2g} samples at a time"

@@ -24,6 +24,7 @@ from ..support.files import digest
 from ..support.settings import ADJUSTABLE, AUTO, FIELDS, FIXED, Settings, flag_of
 
 STAND_IN_SECONDS = 600.0  # the batch while `--batch-seconds auto` is being settled
+_LATER_SETTINGS = {"--ema-weights": False, "--lanes": 1}  # left out at these values, so that runs keep their names
 
 # %% ../../nbs/train/request.ipynb #2938165d
 @dataclass(frozen=True)
@@ -41,13 +42,15 @@ class Request:
     stored_info: Info | None = None  # of the run that is resumed, where a new survey of the data might differ
     began: float = field(default_factory=time.monotonic)  # `--max-minutes` counts from here
     repeated: Mapping[str, Any] | None = None  # the run's config that `--config` names
+    nodes: int = 1  # on which it is about to run, for the default of `--lanes`
+    sharded: bool = False  # its model is about to be, so the weights are deferred
 
     @property
     def batching(self) -> Batching:
         """How the samples are cut into steps."""
         size, accumulate = self.settings.batch_size, self.settings.accumulate_grad_batches
         seconds = STAND_IN_SECONDS if self.settings.batch_seconds == AUTO else self.settings.batch_seconds
-        return Batching(size, seconds, accumulate, order_version=self.order_version)
+        return Batching(size, seconds, accumulate, order_version=self.order_version, lanes=self.settings.lanes or 1)
 
     @property
     def tunable_values(self) -> dict[str, Any]:
@@ -75,7 +78,7 @@ def _is_location(value: object, dataset: Shards) -> bool:
 # %% ../../nbs/train/request.ipynb #efe4412f
 def _assumed(task: Task) -> dict[str, Any]:
     """Under its name in an identity, the value of each argument for a run that was stored before it existed."""
-    values = Settings().with_role(FIXED) | Settings().with_role(ADJUSTABLE)
+    values = Settings(lanes=1).with_role(FIXED) | Settings().with_role(ADJUSTABLE)
     for part, signature in Signatures.of(task)._asdict().items():
         for each in (each for each in signature.arguments if each.default is not EMPTY):
             owner = values.setdefault(f"{part} {flag_of(each.group)}", {}) if each.group else values
@@ -107,6 +110,6 @@ def identify(request: Request, dataset: object, fingerprint: str, steps: int, we
         own = _without(as_plain(request.task.added_arguments), as_plain(values))
         fixed |= {f"{part} {flag_of(name)}": value for name, value in own.items()}
     everything = fixed | {"the --load-from weights": weights_hash} | settings.with_role(FIXED)
-    everything = _without({"--ema-weights": False}, everything)  # so that runs keep the names that they always had
+    everything = _without(_LATER_SETTINGS, everything)
     length = f"what fits into {settings.max_minutes:g} min" if settings.max_minutes else steps
     return Identity(everything, {LENGTH: length} | settings.with_role(ADJUSTABLE), _assumed(request.task))

@@ -8,6 +8,7 @@ __all__ = ['FREE_SHARE', 'Saver']
 # %% ../../nbs/train/saver.ipynb #75058dae
 import threading
 import time
+from collections.abc import Callable
 from copy import deepcopy
 
 from ..runs.checkpoint import Checkpoint
@@ -18,6 +19,7 @@ from . import state
 from .memory import free_host_bytes
 from .module import TrainingTask
 from .reporter import Reporter
+from .sharded_saving import Parts
 
 FREE_SHARE = 0.75  # of the host's free memory, which a snapshot may take
 
@@ -36,11 +38,11 @@ class Saver:
 
     def save(self, history: History, background: bool) -> None:
         """Store the task, which has come as far as `history`."""
-        if not self.reporter:
-            if self.task.sharded:
-                state.capture(self.task, history)
-            return
         self.wait()
+        if self.task.sharded:
+            self._save_in_parts(deepcopy(history), background)
+        if self.task.sharded or not self.reporter:
+            return
         if not (background and self._has_room()):
             self._write(self.reporter, state.capture(self.task, history), history)
             return
@@ -49,8 +51,35 @@ class Saver:
         history = deepcopy(history)
         contents = state.capture(self.task, history, snapshot.copy)
         snapshot.end()
-        self._thread = threading.Thread(target=self._work, args=(self.reporter, snapshot, contents, history))
-        self._thread.start()
+        reporter = self.reporter
+
+        def write() -> None:
+            snapshot.wait()
+            self._write(reporter, contents, history)
+
+        self._start(write)
+
+    def _save_in_parts(self, history: History, background: bool) -> None:
+        parts, reporter = Parts(state.capture(self.task, history, None), self.keeper.folder), self.reporter
+        try:
+            parts.write(self.task.peers)
+        except BaseException:
+            parts.discard()
+            raise
+        if not reporter:
+            return
+
+        def write() -> None:
+            began = time.monotonic()
+            try:
+                self._write(reporter, parts.joined(), history)
+            finally:
+                parts.discard()
+            self.write_seconds = time.monotonic() - began
+
+        self._start(write)
+        if not background:
+            self.wait()
 
     def _has_room(self) -> bool:
         size = state.size_of(self.task)
@@ -73,12 +102,15 @@ class Saver:
             reporter.run.mirror.request()
         self.write_seconds = time.monotonic() - began
 
-    def _work(self, reporter: Reporter, snapshot: Snapshot, contents: Checkpoint, history: History) -> None:
-        try:
-            snapshot.wait()
-            self._write(reporter, contents, history)
-        except BaseException as error:
-            self._error = error
+    def _start(self, write: Callable[[], None]) -> None:
+        def work() -> None:
+            try:
+                write()
+            except BaseException as error:
+                self._error = error
+
+        self._thread = threading.Thread(target=work)
+        self._thread.start()
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""

@@ -36,8 +36,15 @@ def gather_tensors(task: TrainingTask, values: dict[str, Any], to_host: ToHost =
     return {name: gathered(value) for name, value in values.items()}
 
 # %% ../../nbs/train/state.ipynb #83f24d6a
-def capture(task: TrainingTask, history: History, to_host: ToHost = Tensor.cpu) -> Checkpoint:
-    """Everything that the run needs to go on. Complete on the first rank only."""
+def capture(task: TrainingTask, history: History, to_host: ToHost | None = Tensor.cpu) -> Checkpoint:
+    """Everything that the run needs to go on. Complete on the first rank only.
+
+    Without `to_host` the tensors are the task's own, as they are sharded.
+    """
+
+    def taken(values: dict[str, Any]) -> dict[str, Any]:
+        return gather_tensors(task, values, to_host) if to_host else values
+
     job, request = task.job, task.job.request
     states = {parameter: state for each in task.schedule.optimizers for parameter, state in each.state.items()}
     stepped = {name: states[parameter] for name, parameter in task.model.named_parameters() if parameter in states}
@@ -54,10 +61,10 @@ def capture(task: TrainingTask, history: History, to_host: ToHost = Tensor.cpu) 
         "history": vars(history),
         "length": job.length.stored(),
         "next_rates": task.schedule.rates(),
-        "state_dict": gather_tensors(task, task.model.state_dict(prefix=checkpoint.PREFIX), to_host),
-        "optimizer": {name: gather_tensors(task, state, to_host) for name, state in stepped.items()},
+        "state_dict": taken(task.model.state_dict(prefix=checkpoint.PREFIX, keep_vars=not to_host)),
+        "optimizer": {name: taken(state) for name, state in stepped.items()},
         "scaler": task.scaler.state_dict() if task.scaler else {},
-        "ema": gather_tensors(task, task.ema.weights, to_host) if task.ema else {},
+        "ema": taken(task.ema.weights) if task.ema else {},
         "ema_weights": bool(task.ema and job.settings.ema_weights),
     }
 
@@ -71,11 +78,11 @@ def size_of(task: TrainingTask) -> int:
 
 # %% ../../nbs/train/state.ipynb #57e78e03
 def restore(task: TrainingTask, stored: Checkpoint) -> History:
-    """Put `task` where `stored` was."""
+    """Put `task` where `stored` was. Ranks other than the first need only its outline, and get one tensor at a time."""
 
     def placed(value: Any, like: Any) -> Any:
-        # A clone lets go of the mapped file.
-        return laid_out_like(value.clone(), like) if isinstance(value, Tensor) else value
+        # The copy lets go of the mapped file.
+        return laid_out_like(task.peers.tensor_from_first(value), like) if isinstance(value, Tensor) else value
 
     current = task.model.state_dict()
     weights = {

@@ -84,7 +84,7 @@ class Supervisor(pl.Callback):
         self.task.begin()
         if self.reporter and offers(self.task.model, CountsFlops):
             self.reporter.peak_flops()  # now, before the loader's workers compete with it
-        stored, self.stored = self.task.peers.from_first(self.stored), None
+        stored, self.stored = self.task.peers.outline_from_first(self.stored), None
         if stored:
             self._resume(stored)
         else:

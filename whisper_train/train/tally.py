@@ -43,6 +43,7 @@ class Tally:
     notice: Notice = field(default_factory=Notice)
     has_bad_samples: bool = False
     error: UserError | None = None  # a loader's refusal
+    passes: int = 0  # the most that any rank has
 
     @property
     def stops(self) -> bool:
@@ -63,10 +64,10 @@ class Tallier:
         cells = [each.get(name, each[LOSS]) for each in counts for name in names] if fits else []
         cells += [0.0] * (passes * len(names) - len(cells))
         has_more = bool(step.error or step.skipped) or not fits
-        head = [has_more, len(step.keys), step.seconds, step.padded_seconds, flops]
+        head = [has_more, len(step.keys), step.seconds, step.padded_seconds, flops, len(counts)]
         rows = self.peers.exchange([*head, *notice, *cells])
-        more, samples, seconds, padded, all_flops = (sum(row[at] for row in rows) for at in range(len(head)))
-        tally = Tally(int(samples), seconds, padded, all_flops)
+        more, samples, seconds, padded, all_flops = (sum(row[at] for row in rows) for at in range(len(head) - 1))
+        tally = Tally(int(samples), seconds, padded, all_flops, passes=int(max(row[len(head) - 1] for row in rows)))
         tally.notice = Notice.agreed([row[len(head) :] for row in rows])
         if more:
             errors, faults, everyones = zip(*self.peers.gather((step.error, bool(step.skipped), counts)), strict=True)

@@ -84,22 +84,28 @@ def _steps(
                 result.example, result.example_key = step.batches[0], step.keys[0]
             yield step
 
-# %% ../../nbs/train/validation.ipynb #be585a51
-def _whole_copy(task: TrainingTask) -> nn.Module | None:
+# %% ../../nbs/train/validation.ipynb #2e8d0bb5
+@contextmanager
+def _whole_copy(task: TrainingTask) -> Iterator[nn.Module | None]:
     """A sharded model's weights in one piece on the first rank's host, where it can generate. `None` on other ranks."""
-    weights = gather_tensors(task, task.model.state_dict())
-    if not task.peers.first:
-        return None
-    task.unsharded[0].load_state_dict(weights)
-    return task.unsharded[0].eval()
+    copy = task.unsharded[0].eval() if task.peers.first else None
+    for name, value in task.model.state_dict().items():
+        gathered = gather_tensors(task, {name: value})
+        if copy is not None:
+            copy.load_state_dict(gathered, strict=False)
+    try:
+        yield copy
+    finally:
+        for parameter in () if copy is None else copy.parameters():
+            parameter.data = torch.empty_like(parameter)
 
 # %% ../../nbs/train/validation.ipynb #9af91adc
 def _rows(task: TrainingTask, steps: Iterator[Step], feed: Feed, cut: Cut) -> list[Row]:
     """What the model's `score` makes of `feed`. A sharded model cannot generate, so a whole copy takes all of it."""
     if not task.sharded:
         return score_steps(task.model, steps, task.to_device, losses=False, options={}).rows
-    copy = _whole_copy(task)
-    return [] if copy is None else score_steps(copy, cut(feed.once(Share(), 0), feed, None), tuple, False, {}).rows
+    with _whole_copy(task) as copy:
+        return [] if copy is None else score_steps(copy, cut(feed.once(Share(), 0), feed, None), tuple, False, {}).rows
 
 # %% ../../nbs/train/validation.ipynb #7729e68a
 def _gaps(scores: Mapping[str, float], monitored: str, sets: Sequence[str]) -> dict[str, float]:
@@ -117,7 +123,7 @@ def validate(
     """Score every set, or what `cut` leaves of it. Raises `Interrupted` on all ranks if `stop()` on any."""
     result, sets = Validation(), task.job.validation
     for number, (name, feed) in enumerate(sets.items()):
-        scored = task.job.scored.get(name)
+        scored = task.job.scored.get(name) if task.generates else None
         at_once = scored is feed and not task.sharded
         with _evaluating(task):
             steps = _steps(task, feed, workers, stop, result, cut)
@@ -151,15 +157,15 @@ def validate(
 # %% ../../nbs/train/validation.ipynb #9591c888
 def preview(task: TrainingTask, example: Batch | None) -> Mapping[str, Any]:
     """What the model makes of `example`, on the first rank. A sharded model does it on a whole copy, on the host."""
-    if not offers(task.model, Previews):
+    if not (offers(task.model, Previews) and task.generates):
         return {}
-    copy = _whole_copy(task) if task.sharded else None
-    if not task.peers.first or example is None:
-        return {}
-    seed_everything(task.job.settings.seed, "preview")
-    if offers(copy, Previews):
-        with torch.no_grad():
-            return dict(copy.preview(tuple(example.arguments)) or {})
+    with _whole_copy(task) if task.sharded else nullcontext() as copy:
+        if not task.peers.first or example is None:
+            return {}
+        seed_everything(task.job.settings.seed, "preview")
+        if offers(copy, Previews):
+            with torch.no_grad():
+                return dict(copy.preview(tuple(example.arguments)) or {})
     usual = torch.get_default_dtype()
     with _evaluating(task):
         torch.set_default_dtype(usual)  # a "true" precision changes it until the block ends, which breaks codecs

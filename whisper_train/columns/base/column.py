@@ -85,6 +85,7 @@ class Column:
     rank: ClassVar[int] = 100  # columns are made and stored in this order, and then by name
     default_with: ClassVar[str | None] = None  # made unasked when this flag is given; "" for when no such flag is
     automatic: ClassVar[bool] = False  # whether `create` is always called, and decides for itself
+    uses_gpu: ClassVar[bool] = False  # whether `prepare --ray` is to give its workers one each
     identifies_audio: ClassVar[bool] = False  # whether `check` may take equal values to mean the same recording
 
     def __init__(self, record: Record) -> None:

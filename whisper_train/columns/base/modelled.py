@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 class ModelledColumn(Column):
     """The flag `choice` picks the kind of extractor, and the flag `{choice}_model` names its pretrained model."""
 
+    uses_gpu = True
     choice: ClassVar[str]
     cost_of_mel: ClassVar[str] = ""  # what the user loses when `auto` falls back
     load: Callable[[Record], "Extractor"]  # the extractor that a stored record describes

@@ -15,6 +15,9 @@ from ..entries import Entry, Reading, TableRows
 from ..folder import CorpusFolder
 from ...support.errors import UserError, suggest
 from ...support.guesses import note
+from whisper_train.support.on_disk import (
+    DiskList,
+)
 
 # %% ../../../nbs/corpora/guesses/columns.ipynb #ac10910b
 _FILE_COLUMNS = ("file_name", "filename", "file", "audio_filepath", "audio_path", "file_path", "audio_file", "path")
@@ -69,7 +72,7 @@ def as_text(value: object, role: str, where: str) -> str:
 # %% ../../../nbs/corpora/guesses/columns.ipynb #ba19dbe5
 def entries_of(rows: TableRows, reading: Reading, folder: CorpusFolder, name: str) -> Iterator[Entry]:
     """An entry for each row of the table `name`. Columns with a role take its name, and the others are kept."""
-    roles = roles_of([row for _, row in rows], reading, folder.location(name))
+    roles = roles_of(DiskList(row for _, row in rows), reading, folder.location(name))
     if rows and "audio" not in roles:
         raise UserError(f"{folder.location(name)} has no column that names the audio.", "Name it with --audio-column.")
     texts = ROLES["text"] if roles.get("text", "").startswith("normalized") else ()  # for rows that lack that one

@@ -17,6 +17,9 @@ from ...data.datasets.manifest import SPLITS
 from ...data.datasets.split_names import split_in_name, split_named
 from ...support.errors import UserError, suggest
 from ...support.guesses import note
+from whisper_train.support.on_disk import (
+    DiskList,
+)
 
 # %% ../../../nbs/corpora/guesses/names.ipynb #27bbe408
 SKIP = "skip"
@@ -67,10 +70,11 @@ def _prefixes(path: str) -> list[str]:
     return ["/".join(parts[: count + 1]) for count in range(len(parts))]
 
 # %% ../../../nbs/corpora/guesses/names.ipynb #edf40c42
-def _splits_of_paths(entries: Sequence[Entry], typed: Mapping[str, str], of_recipe: bool) -> dict[str, str]:
+def _splits_of_paths(
+    origins: set[str], speaker_folders: set[str], typed: Mapping[str, str], of_recipe: bool
+) -> dict[str, str]:
     """The split of each folder and manifest that stands for one, by its path."""
-    origins, siblings = {entry.origin for entry in entries}, dict[str, set[str]]()
-    speakers = {posixpath.dirname(entry.speaker_folder) for entry in entries if entry.speaker_folder}
+    speakers, siblings = set(map(posixpath.dirname, speaker_folders)), dict[str, set[str]]()
     for origin in origins:
         for parent, name in map(posixpath.split, _prefixes(posixpath.dirname(origin))):
             siblings.setdefault(parent, set()).add(name)
@@ -119,13 +123,14 @@ def _speakers(folders: set[str], splits: Mapping[str, str]) -> dict[str, str]:
     return {key: "/".join(parts[-1:] if uses[parts[-1]] == 1 else parts) for key, parts in paths.items() if parts}
 
 # %% ../../../nbs/corpora/guesses/names.ipynb #566f169c
-def name_splits_and_speakers(entries: Sequence[Entry], reading: Reading, of_recipe: bool = False) -> None:
-    """Give `entries` the `split` and the `speaker` that their paths say. A column of their own comes first."""
-    found, used = _splits_of_paths(entries, reading.splits, of_recipe), set[str]()
-    speakers = _speakers({entry.speaker_folder for entry in entries if entry.speaker_folder}, found)
+def name_splits_and_speakers(entries: Sequence[Entry], reading: Reading, of_recipe: bool = False) -> Sequence[Entry]:
+    """`entries`, given the `split` and the `speaker` that their paths say. A column of their own comes first."""
+    paths, named = {(entry.origin, entry.speaker_folder) for entry in entries}, DiskList[Entry]()
+    origins, folders = {origin for origin, _ in paths}, {folder for _, folder in paths if folder}
+    found, used = _splits_of_paths(origins, folders, reading.splits, of_recipe), set[str]()
+    speakers = _speakers(folders, found)
     innermost = {
-        origin: next((path for path in _prefixes(origin)[::-1] if path in found), "")
-        for origin in sorted({entry.origin for entry in entries})
+        origin: next((path for path in _prefixes(origin)[::-1] if path in found), "") for origin in sorted(origins)
     }
     if of_recipe and not reading.split:
         _check_recipe([origin.rstrip("/") for origin, path in innermost.items() if origin and not path], found)
@@ -144,6 +149,8 @@ def name_splits_and_speakers(entries: Sequence[Entry], reading: Reading, of_reci
         if entry.speaker_folder in speakers and "speaker" not in entry.values:
             entry.values["speaker"] = speakers[entry.speaker_folder]
             note("speaker", "named by the folder", entry.speaker_folder)
+        named.append(entry)
     used |= {name for path in found for name in (path, posixpath.basename(path))}
     if unused := [name for name in reading.splits if name not in used]:
         raise UserError(f"--splits names {unused[0]}, which the corpus does not have.", suggest(unused[0], used))
+    return named

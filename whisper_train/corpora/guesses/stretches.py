@@ -9,14 +9,19 @@ __all__ = ['SECONDS', 'MILLISECONDS', 'SAMPLES', 'MEASURED_ROWS', 'Measure', 'fo
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from ...audio.stream import OVERSHOOT_SECONDS
 from ..entries import Entry, seconds_of
 from ...support.guesses import note
+from whisper_train.support.on_disk import (
+    DiskList,
+    set_on_disk,
+    sorted_on_disk,
+)
 
 # %% ../../../nbs/corpora/guesses/stretches.ipynb #e7b268fe
 _UNIT = r"(?:_?time)?(?:_?\(?\[?(s|secs?|seconds|ms|msec|millis|milliseconds|samples?|frames?)\)?\]?)?"
@@ -75,12 +80,12 @@ def _cell(entry: Entry, column: str | None) -> str:
 
 def _holds_times(entries: Sequence[Entry], column: str) -> bool:
     """Whether at least half of a column's values are times. The others are then faulty rows."""
-    cells = [cell for entry in entries if (cell := _cell(entry, column))]
-    return 2 * sum(bool(re.fullmatch(r"-?[\d.,:]+(?:e[-+]?\d+)?(?: ?m?s)?", cell)) for cell in cells) >= len(cells)
+    cells = (cell for entry in entries if (cell := _cell(entry, column)))
+    return sum(1 if re.fullmatch(r"-?[\d.,:]+(?:e[-+]?\d+)?(?: ?m?s)?", cell) else -1 for cell in cells) >= 0
 
 
 def _time_columns(entries: Sequence[Entry], where: str) -> _Times | None:
-    values = {name: value for entry in entries[::-1] for name, value in entry.values.items()}
+    values = {name: value for entry in reversed(entries) for name, value in entry.values.items()}
     named = [name for name in values if any(re.fullmatch(pattern, name) for pattern in _NAMES.values())]
     timed = [name for name in named if _holds_times(entries, name)]
     for name in sorted(values.keys() - {*timed, "from", "to"}):
@@ -101,15 +106,24 @@ def _to_measure(entries: Sequence[Entry]) -> Sequence[Entry]:
     return entries[:: math.ceil(len(entries) / MEASURED_ROWS)]
 
 
-def _end_at_next_start(entries: Sequence[Entry]) -> None:
+def _end_at_next_start(entries: Sequence[Entry]) -> Sequence[Entry]:
     """Let each row last until the next one of its file and channel begins."""
-    ordered = sorted(entries, key=lambda entry: (entry.audio, entry.row or 0, entry.channel or 0, entry.start or 0))
-    for later, entry in pairwise(ordered[::-1]):
-        if (entry.audio, entry.row, entry.channel) == (later.audio, later.row, later.channel):
-            entry.end = later.end if later.start == entry.start else later.start
 
+    def track(numbered: tuple[int, Entry]) -> tuple[str, int, int]:
+        return numbered[1].audio, numbered[1].row or 0, numbered[1].channel or 0
 
-def _follow_times(entries: Sequence[Entry], times: _Times, measure: Measure, where: str) -> None:
+    def ended() -> Iterator[tuple[int, Entry]]:
+        for _, own in groupby(sorted_on_disk(enumerate(entries), track), track):
+            rows = sorted(own, key=lambda numbered: numbered[1].start or 0)
+            for (_, later), (_, entry) in pairwise(rows[::-1]):
+                if (entry.row, entry.channel) == (later.row, later.channel):
+                    entry.end = later.end if later.start == entry.start else later.start
+            yield from rows
+
+    return DiskList(entry for _, entry in sorted_on_disk(ended(), lambda numbered: numbered[0]))
+
+# %% ../../../nbs/corpora/guesses/stretches.ipynb #589973ff
+def _follow_times(entries: Sequence[Entry], times: _Times, measure: Measure, where: str) -> Sequence[Entry]:
     latest = max(entries, key=lambda entry: max(each or 0 for each in times.of(entry, SECONDS, 16_000)))
     some = [latest, *_to_measure(entries)]
     files = [(entry, *measured[:2]) for entry in some if (measured := measure(entry))]
@@ -124,7 +138,7 @@ def _follow_times(entries: Sequence[Entry], times: _Times, measure: Measure, whe
         spare = seconds - (end - start) if end else 0 if start == 0 or start >= seconds else seconds
         return abs(spare) <= 0.1 or (0 < spare <= 2 and (end or 0) > seconds + OVERSHOOT_SECONDS)
 
-    each_once = len({(entry.audio, entry.row) for entry in entries}) == len(entries)
+    each_once = len(set_on_disk(f"{entry.row} {entry.audio}" for entry in entries)) == len(entries)
     fits = {
         unit: sum((end or start) <= seconds + OVERSHOOT_SECONDS for start, end, seconds in own)
         for unit, own in spans.items()
@@ -133,7 +147,7 @@ def _follow_times(entries: Sequence[Entry], times: _Times, measure: Measure, whe
     something_else = set(columns) <= {"from", "to"} and not any(fits.values())  # such as years
     if files and each_once and (cut_already or something_else):
         note("times", f"the files are cut already, so nothing is cut by {names}", where)
-        return
+        return entries
     # One row that overshoots is a faulty row. Another unit is taken only if the times are far too large.
     far = any((end or start) > 10 * seconds for start, end, seconds in spans[SECONDS])
     unit = max(fits, key=fits.__getitem__) if far and fits[SECONDS] < 0.75 * len(files) else SECONDS
@@ -141,36 +155,45 @@ def _follow_times(entries: Sequence[Entry], times: _Times, measure: Measure, whe
     shown, doubtful = _unit_of(columns[0]) or unit, unit != SECONDS
     note("times", f"each row is cut by {names}, in {shown}", where, remedy=remedy * doubtful, doubtful=doubtful)
     in_samples = SAMPLES in (unit, *map(_unit_of, columns))
+    cut = DiskList[Entry]()
     for entry in entries:
         entry.start, entry.end = times.of(entry, unit, (measure(entry) or (0, 1, 1))[1] if in_samples else 1)
         if not times.is_duration and len({bool(_cell(entry, column)) for column in columns}) > 1:
             choice = "a row that lacks its start or its end reaches to that edge of its file"
             note("times", choice, entry.where, remedy="If that is wrong, fill in the time.", doubtful=True)
-    if times.span is None:
-        _end_at_next_start(entries)
+        cut.append(entry)
+    return _end_at_next_start(cut) if times.span is None else cut
 
 # %% ../../../nbs/corpora/guesses/stretches.ipynb #b1a802b3
-def _follow_channel(entries: Sequence[Entry], column: str, measure: Measure, where: str) -> None:
-    naming = [entry for entry in entries if column in entry.values]
-    sides = [str(entry.values[column]).strip().lower().removesuffix(".0") for entry in naming]
-    words = set(sides)
+def _follow_channel(entries: Sequence[Entry], column: str, measure: Measure, where: str) -> Sequence[Entry]:
+
+    def side(entry: Entry) -> str:
+        return str(entry.values[column]).strip().lower().removesuffix(".0")
+
+    words = {side(entry) for entry in entries if column in entry.values}
     if not all(word in _SIDES or (word.isdigit() and int(word) < 64) for word in words):
-        return  # as for the name of a broadcaster
+        return entries  # as for the name of a broadcaster
     files = list(filter(None, map(measure, _to_measure(entries))))
     if files and all(channels == 1 for *_, channels in files):
-        return  # it says where clips came from that are cut already
+        return entries  # it says where clips came from that are cut already
     first = int("0" not in words and column not in ("channel_selector", "channel_index"))
     unsure = words == {"1"} and first == 1
     counted = f", counting from {first}" * any(map(str.isdigit, words))
     remedy = "If that is wrong, write left or right." * unsure
     note("channel", f"as the column {column} says{counted}", where, remedy=remedy, doubtful=unsure)
-    for entry, word in zip(naming, sides, strict=True):
-        entry.channel = _SIDES[word] if word in _SIDES else int(word) - first
+    sided = DiskList[Entry]()
+    for entry in entries:
+        if column in entry.values:
+            entry.channel = _SIDES[side(entry)] if side(entry) in _SIDES else int(side(entry)) - first
+        sided.append(entry)
+    return sided
 
 # %% ../../../nbs/corpora/guesses/stretches.ipynb #031c20b7
-def follow_stretches(entries: Sequence[Entry], measure: Measure, where: str) -> None:
-    """Give the `entries` of the table `where` the start, end and channel that its columns say."""
-    if column := next((name for name in _CHANNEL_COLUMNS if any(name in entry.values for entry in entries)), None):
-        _follow_channel(entries, column, measure, where)
+def follow_stretches(entries: Sequence[Entry], measure: Measure, where: str) -> Sequence[Entry]:
+    """The `entries` of the table `where`, given the start, end and channel that its columns say."""
+    columns = {name for entry in entries for name in entry.values}
+    if column := next((name for name in _CHANNEL_COLUMNS if name in columns), None):
+        entries = _follow_channel(entries, column, measure, where)
     if not any(entry.start for entry in entries) and (times := _time_columns(entries, where)):
-        _follow_times(entries, times, measure, where)
+        return _follow_times(entries, times, measure, where)
+    return entries

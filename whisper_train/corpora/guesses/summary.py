@@ -6,10 +6,12 @@
 __all__ = ['OPENED_FILES', 'SHOWN_ROWS', 'SEARCHED_FILES', 'spread', 'show_reading']
 
 # %% ../../../nbs/corpora/guesses/summary.ipynb #acfae392
+import heapq
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from ..folder import CorpusFolder, is_audio, stem
@@ -17,6 +19,10 @@ from ..recordings import Recording, measure
 from ...data.datasets.manifest import SPLITS
 from ...support import console, remote
 from ...support.guesses import note, show_guesses
+from whisper_train.support.on_disk import (
+    DiskList,
+    set_on_disk,
+)
 
 OPENED_FILES, SHOWN_ROWS, SEARCHED_FILES = 24, 3, 200
 
@@ -29,17 +35,22 @@ def spread(items: Sequence[Any], count: int) -> list[Any]:
 # %% ../../../nbs/corpora/guesses/summary.ipynb #a5754e9c
 def _note_unread_text(folder: CorpusFolder, read: Sequence[str], recordings: Sequence[Recording]) -> None:
     """Point out the files that were not read, and that name clips without text or are named like them."""
-    clips = {stem(posixpath.basename(each.location)).casefold() for each in recordings if not each.metadata["text"]}
-    others = sorted(
-        set(folder.names) - set(read), key=lambda name: (stem(posixpath.basename(name)).casefold() in clips, name)
+    clips = set_on_disk(
+        stem(posixpath.basename(each.location)).casefold() for each in recordings if not each.metadata["text"]
     )
-    others = [name for name in others if not is_audio(name) and not name.lower().endswith(".textgrid")]
+    known = set_on_disk(name for name in read if not is_audio(name))
+    others = (
+        name for name in folder.names if not (is_audio(name) or name.lower().endswith(".textgrid") or name in known)
+    )
+    first = heapq.nsmallest(
+        SEARCHED_FILES, others, lambda name: (stem(posixpath.basename(name)).casefold() in clips, name)
+    )
     remedy = "If they hold the text, put it into a metadata.csv with the columns file_name,text."
-    for name in others[:SEARCHED_FILES] if clips else ():
+    for name in first if clips else ():
         if b"\0\0" in (head := folder.head(name)) or not head.strip():
             continue
         words = re.findall(r"[\w.-]+", head.replace(b"\0", b"").decode(errors="ignore").casefold())
-        named = clips & {form for word in words for form in (word, stem(word))}
+        named = {form for word in set(words) for form in (word, stem(word)) if form in clips}
         if stem(posixpath.basename(name)).casefold() in clips or len(named) >= min(3, len(clips)):
             choice = "these files name clips that have no text, but are in no layout that is known"
             note("text", choice, folder.location(name), remedy=remedy, doubtful=True)
@@ -66,7 +77,8 @@ def show_reading(folder: CorpusFolder, layout: str, manifests: Sequence[str], re
         note("text", "no column is named like a transcript", remedy=remedy, doubtful=True)
     elif 2 * texts < len(recordings) and not folder.only:
         _note_unread_text(folder, manifests, recordings)
-    files = list({each.location: each for each in recordings if not remote.is_pipe(each.location)}.values())
+    firsts = (next(own) for location, own in groupby(recordings, lambda each: each.location))
+    files = DiskList(each for each in firsts if not remote.is_pipe(each.location))
     kinds = {posixpath.splitext(each.location)[1]: each for each in files}
     opened = [*kinds.values(), *spread(files, 2 if remote.is_remote(folder.root) else OPENED_FILES)]
     for each in {each.location: each for each in opened}.values():

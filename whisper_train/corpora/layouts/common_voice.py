@@ -8,9 +8,10 @@ __all__ = ['find', 'read']
 # %% ../../../nbs/corpora/layouts/common_voice.ipynb #d3f2fa94
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 from ...audio.io import measure_seconds
 from ..entries import Entry, Reading
@@ -20,6 +21,11 @@ from ..metadata import tabbed_rows
 from ...data.datasets.split_names import split_named
 from ...support import console, remote
 from ...support.errors import BadSample
+from whisper_train.support.on_disk import (
+    DiskDict,
+    DiskList,
+    set_on_disk,
+)
 
 # %% ../../../nbs/corpora/layouts/common_voice.ipynb #c6602619
 def find(folder: CorpusFolder) -> list[str]:
@@ -28,10 +34,11 @@ def find(folder: CorpusFolder) -> list[str]:
     return [name for name in names if b"client_id" in folder.head(name)[:300].replace(b"\0", b"")]
 
 # %% ../../../nbs/corpora/layouts/common_voice.ipynb #c0a91b79
-def _amount(folder: CorpusFolder, base: str, entries: list[Entry]) -> str:
+def _amount(folder: CorpusFolder, base: str, entries: Sequence[Entry]) -> str:
     """How much speech: by `clip_durations.tsv`, or else by a sample of the clips."""
     if (name := posixpath.join(base, "clip_durations.tsv")) in folder.names:
-        table = dict(line.split("\t")[:2] for _, line in folder.lines(name) if "\t" in line)
+        rows = (line.split("\t") for _, line in folder.lines(name) if "\t" in line)
+        table = DiskDict((clip, milliseconds) for clip, milliseconds, *_ in rows)
         return console.speech(sum(float(table.get(posixpath.basename(entry.audio), 0)) for entry in entries) / 1000)
     found = [name for entry in entries[:: 1 + len(entries) // 50] for name in folder.find(entry.audio, entry.base)]
     seconds = []
@@ -44,23 +51,24 @@ def _amount(folder: CorpusFolder, base: str, entries: list[Entry]) -> str:
 def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[Entry]:
     """Its own splits, and with `add_validated` the other validated clips of training's speakers and of new ones."""
     for base in sorted({posixpath.dirname(name) for name in names}):
-        tables, clips = dict[str, list[Entry]](), posixpath.join(base, "clips")
+        tables, clips = dict[str, Sequence[Entry]](), posixpath.join(base, "clips")
         for name in (name for name in names if posixpath.dirname(name) == base):
             part = stem(posixpath.basename(name))
-            entries = entries_of(tabbed_rows(folder.text(name), folder.location(name)), reading, folder, name)
+            entries = entries_of(tabbed_rows(folder.all_lines(name), folder.location(name)), reading, folder, name)
             split = {"split": split_named(part) or "train"}
-            tables[part] = [replace(entry, base=clips, values=entry.values | split) for entry in entries]
+            tables[part] = DiskList(replace(entry, base=clips, values=entry.values | split) for entry in entries)
         validated = tables.pop("validated", [])
-        own = [entry for entries in tables.values() for entry in entries]
-        used = {entry.audio for entry in own}
+        own = DiskList(chain.from_iterable(tables.values()))
+        used = set_on_disk(entry.audio for entry in own)
         held = {entry.values.get("speaker") for entry in own if entry.values["split"] != "train"}
-        rest = [entry for entry in validated if entry.audio not in used]
-        safe = [entry for entry in rest if entry.values.get("speaker") not in held]
+        rest = DiskList(entry for entry in validated if entry.audio not in used)
+        safe = DiskList(entry for entry in rest if entry.values.get("speaker") not in held)
         if folder.only == "validated.tsv":
             remedy = "To keep them out of training, name its folder."
             console.warn(f"validated.tsv holds the clips of dev.tsv and test.tsv. {remedy}")
         if reading.add_validated or not own:
-            own, rest, safe = own + safe, [entry for entry in rest if entry.values.get("speaker") in held], []
+            rest = DiskList(entry for entry in rest if entry.values.get("speaker") in held)
+            own, safe = DiskList(chain(own, safe)), DiskList()
         if rest:
             offer = "They are by dev and test speakers."
             if safe:

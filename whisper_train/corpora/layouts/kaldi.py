@@ -10,10 +10,14 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 from ..entries import Entry, Reading, seconds_of
 from ..folder import CorpusFolder
 from ...support.errors import UserError
+from whisper_train.support.on_disk import (
+    DiskDict,
+)
 
 # %% ../../../nbs/corpora/layouts/kaldi.ipynb #a3c26979
 def find(folder: CorpusFolder) -> list[str]:
@@ -22,14 +26,13 @@ def find(folder: CorpusFolder) -> list[str]:
     return [name for name in names if not re.search(r"(^|/)split\d+(utt)?/", name)]
 
 # %% ../../../nbs/corpora/layouts/kaldi.ipynb #84761517
-def _pairs(folder: CorpusFolder, name: str) -> dict[str, tuple[str, str]]:
+def _pairs(folder: CorpusFolder, name: str) -> DiskDict[tuple[str, str]]:
     """For each id in the file `name`, if there is such a file: its file and line number, and its value."""
-    pairs: dict[str, tuple[str, str]] = {}
+    pairs = DiskDict[tuple[str, str]]()
     for where, line in folder.lines(name) if name in folder.names else ():
         key, *value = line.split(maxsplit=1)
-        if key in pairs:
+        if pairs.setdefault(key, (where, "".join(value)))[0] != where:
             raise UserError(f"{where}: {key} is already in {pairs[key][0]}.", "Give each its own id.")
-        pairs[key] = where, "".join(value)
     return pairs
 
 # %% ../../../nbs/corpora/layouts/kaldi.ipynb #2fa6c4b2
@@ -62,10 +65,11 @@ def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[E
             for name in ("wav.scp", "segments", "spk2gender", "text", "utt2spk", "utt2lang")
         )
         roles = {"text": texts, "speaker": speakers, "language": languages}
-        for utterance in (segments or files) | texts:
+        listed = segments or files
+        for utterance in chain(listed, (each for each in texts if each not in listed)):
             values = {role: table[utterance][1] for role, table in roles.items() if utterance in table}
-            values |= {"gender": genders[values["speaker"]][1]} if values.get("speaker") in genders else {}
-            where, value = (segments or files).get(utterance) or (texts[utterance][0], "")
+            values |= {"gender": genders[values["speaker"]][1]} if values.get("speaker", "") in genders else {}
+            where, value = listed.get(utterance) or (texts[utterance][0], "")
             entry = Entry(where, "", values | {"id": utterance}, base, origin=f"{base}/" if base else "")
             recording = utterance
             if utterance in segments:

@@ -14,6 +14,11 @@ from ..entries import Entry, Reading, json_files, json_rows, seconds_of
 from ..folder import CorpusFolder
 from ..guesses.columns import as_text
 from ...support.errors import UserError
+from whisper_train.support.on_disk import (
+    DiskDict,
+    DiskList,
+    set_on_disk,
+)
 
 # %% ../../../nbs/corpora/layouts/lhotse.ipynb #c9f1af47
 def find(folder: CorpusFolder) -> list[str]:
@@ -55,9 +60,9 @@ def _entry(where: str, name: str, recording: Json, part: Json, offset: float, re
 # %% ../../../nbs/corpora/layouts/lhotse.ipynb #bae6cc89
 def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[Entry]:
     """An entry for each supervision. A cut or a recording that has none is audio without text."""
-    rows = [(name, where, row) for name in names for where, row in json_rows(folder, name)]
-    recordings = {row.get("id"): row for _, _, row in rows if "sources" in row}
-    supervised = {row.get("recording_id") for _, _, row in rows}
+    rows = DiskList((name, where, row) for name in names for where, row in json_rows(folder, name))
+    recordings = DiskDict((repr(row.get("id")), row) for _, _, row in rows if "sources" in row)
+    supervised = set_on_disk(repr(row.get("recording_id")) for _, _, row in rows)
     for name, where, row in rows:
         try:
             if "tracks" in row or row.get("type") == "PaddingCut":
@@ -68,9 +73,9 @@ def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[E
                     part = part | {"custom": (row.get("custom") or {}) | (part.get("custom") or {})}
                     yield _entry(where, name, row["recording"], part, row["start"], reading)
             elif "sources" not in row:
-                recording = recordings.get(row["recording_id"])
+                recording = recordings.get(repr(row["recording_id"]))
                 yield _entry(where, name, recording, row, 0, reading) if recording else Entry(where, "", {})
-            elif row["id"] not in supervised:
+            elif repr(row["id"]) not in supervised:
                 yield _entry(where, name, row, row | {"channel": row["sources"][0]["channels"]}, 0, reading)
         except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
             problem = f"{where} is not one of Lhotse's cuts, recordings or supervisions ({error!r})."

@@ -7,24 +7,26 @@ __all__ = ['find', 'read']
 
 # %% ../../../nbs/corpora/layouts/libritts.ipynb #8db3aeb4
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..entries import Entry, Reading
 from ..folder import CorpusFolder
 from .librispeech import speaker_in
+from whisper_train.support.on_disk import (
+    DiskList,
+)
 
 # %% ../../../nbs/corpora/layouts/libritts.ipynb #be585d6a
-def find(folder: CorpusFolder) -> list[str]:
+def find(folder: CorpusFolder) -> Sequence[str]:
     """The `.normalized.txt` file of each utterance."""
-    return [name for name in folder.offered if name.endswith(".normalized.txt")]
+    return DiskList(name for name in folder.offered if name.endswith(".normalized.txt"))
 
 # %% ../../../nbs/corpora/layouts/libritts.ipynb #5a68840f
-def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[Entry]:
+def read(folder: CorpusFolder, names: Sequence[str], reading: Reading) -> Iterator[Entry]:
     """An entry for each utterance."""
-    present = set(folder.names)
     for name in names:
         base, utterance = posixpath.split(path := name.removesuffix(".normalized.txt"))
         values = speaker_in(utterance, "_") | {"text": folder.text(name)}
-        if f"{path}.original.txt" in present:
+        if f"{path}.original.txt" in folder.names:
             values["source_text"] = folder.text(f"{path}.original.txt").strip()
         yield Entry(folder.location(name), utterance, values, base, origin=f"{base}/")

@@ -8,7 +8,6 @@ __all__ = ['find', 'read', 'embedded_audio']
 # %% ../../../nbs/corpora/layouts/parquet.ipynb #0f8b6a02
 import json
 import posixpath
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,6 +18,10 @@ from ..folder import CorpusFolder, stem
 from ..guesses.columns import column_name, entries_of
 from ...support import remote
 from ...support.errors import UserError, first_line, require
+from whisper_train.support.on_disk import (
+    DiskList,
+    counted_on_disk,
+)
 
 # %% ../../../nbs/corpora/layouts/parquet.ipynb #0a9d7060
 def find(folder: CorpusFolder) -> list[str]:
@@ -63,7 +66,7 @@ def _rows(file: Any, audio: str | None) -> list[dict[str, Any]]:
 # %% ../../../nbs/corpora/layouts/parquet.ipynb #11673db1
 def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[Entry]:
     """An entry for each row. A clip is named by its path, or by its row where paths are missing or repeat."""
-    entries = []
+    entries = DiskList[Entry]()
     for name in names:
         with _opened(location := folder.location(name)) as file:
             audio = _audio_column(file, reading.columns.get("audio"), location)
@@ -74,7 +77,7 @@ def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[E
                 entry.name, entry.audio, entry.row = stem(posixpath.basename(entry.audio)), name, number
                 entry.values["audio_column"] = audio
             entries.append(entry)
-    uses = Counter(entry.name for entry in entries)
+    uses = counted_on_disk(entry.name for entry in entries)
     for entry in entries:
         if entry.row is not None and (uses[entry.name] > 1 or entry.name == "?"):
             entry.name = f"{stem(entry.audio)}/{entry.row:06d}"

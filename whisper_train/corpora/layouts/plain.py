@@ -9,27 +9,33 @@ __all__ = ['find', 'read']
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from ..entries import Entry, Reading
 from ..folder import CorpusFolder, is_audio, stem
 from ...support.errors import UserError
 from ...support.guesses import note
+from whisper_train.support.on_disk import (
+    DiskDict,
+    DiskList,
+)
 
 # %% ../../../nbs/corpora/layouts/plain.ipynb #660a3f5b
-def find(folder: CorpusFolder) -> list[str]:
+def find(folder: CorpusFolder) -> Sequence[str]:
     """The audio files that the user pointed at."""
-    return [name for name in folder.offered if is_audio(name)]
+    return DiskList(filter(is_audio, folder.offered))
 
 # %% ../../../nbs/corpora/layouts/plain.ipynb #f84a39fc
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 # %% ../../../nbs/corpora/layouts/plain.ipynb #461425a4
-def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[Entry]:
+def read(folder: CorpusFolder, names: Sequence[str], reading: Reading) -> Iterator[Entry]:
     """`a.txt`, `a.lab` or `a.wav.txt` is the text of `a.wav`."""
-    files = [name for name in folder.names if name.lower().endswith((".txt", ".lab"))]
-    texts, unused = {_folded(name): name for name in files} | {name: name for name in files}, dict.fromkeys(files)
+    files = DiskList(name for name in folder.names if name.lower().endswith((".txt", ".lab")))
+    texts = DiskDict(chain(((_folded(name), name) for name in files), ((name, name) for name in files)))
+    used = DiskDict[None]()
     for role, column in reading.columns.items():
         if column != "folder":
             remedy = "The only column there is `folder`."
@@ -38,16 +44,16 @@ def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[E
         parent, roles = posixpath.dirname(name), set(reading.columns) - {"speaker"}
         values = dict.fromkeys(["folder", *sorted(roles)], posixpath.basename(parent)) if parent else {}
         spellings = [each + ending for ending in (".txt", ".lab") for each in (stem(name), name)]
-        if found := [text for each in spellings if (text := texts.get(each) or texts.get(_folded(each)))]:
+        if found := [text for each in spellings if files and (text := texts.get(each) or texts.get(_folded(each)))]:
             values["text"] = folder.text(found[0])
             note("text", f"from the {found[0][-4:].lower()} file beside each recording")
             if re.match(r"\s*[\d.]+\s+[\d.]+\s+\S+\n[\d.]+\s+[\d.]+\s|(.*\n){0,3}#\n\s*[\d.]+\s+\d+\s", values["text"]):
                 remedy = "Put the words in a .txt file of the same name."
                 raise UserError(f"{folder.location(found[0])} holds timed labels, not a transcript.", remedy)
         for text in found:
-            unused.pop(text, None)
+            used[text] = None
         speaker = parent if "speaker" in reading.columns else None
         yield Entry(folder.location(name), name, values, origin=f"{parent}/", speaker_folder=speaker)
-    tables = [name for name in folder.names if re.search(r"\.(csv|tsv|jsonl?|xlsx?|ods)$", name, re.I)]
-    for name in () if folder.only else [*unused, *tables]:
+    tables = (name for name in folder.names if re.search(r"\.(csv|tsv|jsonl?|xlsx?|ods)$", name, re.I))
+    for name in () if folder.only else chain((name for name in files if name not in used), tables):
         note("text", "these files match no recording, and are not used", folder.location(name), doubtful=True)

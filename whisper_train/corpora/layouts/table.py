@@ -15,6 +15,9 @@ from ..entries import Entry, Reading, TableRows, json_rows, manifests
 from ..folder import CorpusFolder, stem
 from ..guesses.columns import column_name, entries_of
 from ..metadata import read_table
+from whisper_train.support.on_disk import (
+    DiskList,
+)
 
 # %% ../../../nbs/corpora/layouts/table.ipynb #b3682892
 def _exists(folder: CorpusFolder, base: str, typed: str) -> bool:
@@ -40,8 +43,8 @@ def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[E
     for name in names:
         if ".json" in name.lower():
             objects = json_rows(folder, name)
-            rows: TableRows = [(where, {column_name(key): row[key] for key in row}) for where, row in objects]
+            rows: TableRows = DiskList((where, {column_name(key): row[key] for key in row}) for where, row in objects)
         else:
             exists = partial(_exists, folder, posixpath.dirname(name))
-            rows = read_table(folder.text(name), folder.location(name), reading.columns, exists)
+            rows = read_table(folder.all_lines(name), folder.location(name), reading.columns, exists)
         yield from entries_of(rows, reading, folder, name)

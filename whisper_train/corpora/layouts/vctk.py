@@ -25,7 +25,7 @@ def _clips(folder: CorpusFolder) -> dict[str, str]:
 # %% ../../../nbs/corpora/layouts/vctk.ipynb #c9e27f19
 def find(folder: CorpusFolder) -> list[str]:
     """The text files that have audio."""
-    return sorted(set(_clips(folder)) & set(folder.offered))
+    return sorted(name for name in set(_clips(folder)) if name in folder.offered)
 
 # %% ../../../nbs/corpora/layouts/vctk.ipynb #00e94c21
 def read(folder: CorpusFolder, names: list[str], reading: Reading) -> Iterator[Entry]:

@@ -35,6 +35,8 @@ class Selection:
 
     def mask(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
         """Which of `hashes` belong."""
+        if self == _EVERYTHING:
+            return np.ones(len(hashes), bool)
         position = (hashes >> np.uint64(32)) / 2**32
         keep = (position >= self.low) & (position < self.high) & (hashes.astype(np.uint32) / 2**32 < self.fraction)
         if self.listed or self.only_listed:
@@ -43,7 +45,10 @@ class Selection:
 
     def has(self, key: str) -> bool:
         """Whether the sample `key` belongs."""
-        return self == Selection() or bool(self.mask(np.array([hash_key(key)], np.uint64))[0])
+        return self == _EVERYTHING or bool(self.mask(np.array([hash_key(key)], np.uint64))[0])
+
+
+_EVERYTHING = Selection()
 
 # %% ../../../nbs/data/datasets/structure.ipynb #817e03a9
 @dataclass(frozen=True)

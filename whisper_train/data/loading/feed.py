@@ -21,6 +21,7 @@ from torch.utils.data import default_collate
 from ..datasets.shards import Shards
 from .workers import run_workers
 from ..order.batching import Batching, Share
+from ..order.lanes import LanePlan
 from ..order.plan import Plan
 from ..shards.index import hash_key
 from ..shards.members import Sample
@@ -123,7 +124,7 @@ class Feed(ABC):
     batching: Batching
     samples: int | None = None  # in an epoch
     seconds: float | None = None
-    plan: Plan | None = None
+    plan: Plan | LanePlan | None = None
     fingerprint = ""  # changes when the data does
     bad_sample_budget = 0
     known_bad = 0  # samples that were left out as unusable before the first step

@@ -68,8 +68,8 @@ class Fetcher:
 
     def seconds(self, source: int, shard: int) -> NDArray[np.float32]:
         """The lengths of a shard's samples, in seconds where the column has a rate."""
-        rows = self._shards[source, shard][0] if (source, shard) in self._shards else self.tables[source].rows(shard)
-        return rows.lengths / np.float32(self.tables[source].rate or 1)
+        table, held = self.tables[source], self._shards.get((source, shard))
+        return (held[0].lengths if held else table.lengths(shard)) / np.float32(table.rate or 1)
 
     def keep_only(self, shards: Iterable[tuple[int, int]]) -> None:
         """Forget every shard but these, and close all files."""
@@ -83,6 +83,13 @@ class Fetcher:
             os.close(self._files.pop(next(iter(self._files))))
         self._files[tar.location] = self.cache.open(tar)
         return self._files[tar.location]
+
+    def stages(self, tar: IndexedTar) -> bool:
+        """Whether it will want a copy of `tar` in the node's cache."""
+        return tar.needs_staging
+
+    def _member(self, tar: IndexedTar, offset: int, size: int) -> bytes:
+        return os.pread(self._files.get(tar.location) or self._open(tar), size, offset)
 
     def _read_again(self, tar: IndexedTar, key: str, offset: int, size: int, checksum: int) -> bytes:
         """After a wrong checksum: a staged copy is fetched anew, and a local shard is refused."""
@@ -104,7 +111,7 @@ class Fetcher:
         key = sample["__key__"] = rows.key(row)
         members = rows.members[row].tolist()
         for (column, tar, decoders), (offset, size, checksum, field) in zip(readers, members, strict=False):
-            data = os.pread(self._files.get(tar.location) or self._open(tar), size, offset)
+            data = self._member(tar, offset, size)
             if xxh3_64_intdigest(data) != checksum:
                 data = self._read_again(tar, key, offset, size, checksum)
             try:

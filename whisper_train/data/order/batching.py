@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['Ints', 'ORDER_VERSION', 'MAX_CAPACITY', 'GOLDEN_STRIDE', 'LENGTH_NOISE', 'MIXED_GROUPS', 'PASS_COST_SECONDS',
-           'Batching', 'Share']
+           'Batching', 'within_budget', 'Share']
 
 # %% ../../../nbs/data/order/batching.ipynb #1fbabf78
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -54,11 +54,23 @@ class Batching:
     by_length: bool = True  # a budget of seconds always goes by length
     mix_below_seconds: float = 0.0  # by count, a window whose median clip is shorter has several lengths in each step
     order_version: int = ORDER_VERSION  # a resumed run keeps the order that it began with
+    lanes: int = 1  # the parts of each step that draw from shards of their own
 
     def __post_init__(self) -> None:
         if self.order_version > ORDER_VERSION:
             known = f"this whisper_train knows up to {ORDER_VERSION}"
             raise UserError(f"the run has sample order {self.order_version}, and {known}.", "Upgrade whisper_train.")
+
+    def of_lanes(self) -> list["Batching"]:
+        """Each lane's part of a step."""
+        lanes, samples = self.lanes, self.size * self.accumulate
+        if self.seconds:
+            return [replace(self, seconds=self.seconds / lanes, lanes=1)] * lanes
+        if samples < lanes:
+            problem = f"--lanes is {lanes}, and a step has only {samples} samples."
+            raise UserError(problem, "Ask for fewer lanes, or raise --batch-size.")
+        sizes = (samples * (lane + 1) // lanes - samples * lane // lanes for lane in range(lanes))
+        return [replace(self, size=size, accumulate=1, lanes=1) for size in sizes]
 
     @property
     def capacities(self) -> Ints:
@@ -122,6 +134,14 @@ def _cut_at_drops(part: range, seconds: Sequence[float]) -> list[range]:
         return [part]
     cut = int(costs.argmin()) + 1
     return _cut_at_drops(part[:cut], seconds) + _cut_at_drops(part[cut:], seconds)
+
+# %% ../../../nbs/data/order/batching.ipynb #c125ab82
+def within_budget(part: range, seconds: Sequence[float], budget: float) -> list[range]:
+    """`part`, whose samples come longest first, in runs that take at most `budget` seconds when padded."""
+    runs: list[range] = []
+    while len(part) > (fitting := max(1, int(budget / max(seconds[part[0]], 1e-6))) if part else 0):
+        runs, part = [*runs, part[:fitting]], part[fitting:]
+    return [*runs, part]
 
 # %% ../../../nbs/data/order/batching.ipynb #d02b875d
 @dataclass(frozen=True)

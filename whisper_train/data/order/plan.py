@@ -52,6 +52,12 @@ class Window:
     seconds: NDArray[np.float32]
     steps: list[Ints]  # positions in the three arrays
 
+    def samples(self, step: int) -> list[tuple[Piece, int, float]]:
+        """The piece, row and seconds of each sample of one of its steps."""
+        chosen = self.steps[step - self.first_step]
+        pieces = [self.pieces[number] for number in self.piece[chosen].tolist()]
+        return list(zip(pieces, self.row[chosen].tolist(), self.seconds[chosen].tolist(), strict=True))
+
 # %% ../../../nbs/data/order/plan.ipynb #ae527f60
 class Plan:
     """The order of the samples. `counts[source][shard]` are sizes, and `lengths(source, shard)` gives seconds."""
@@ -182,6 +188,14 @@ class Plan:
         """The first step of the window after that of `step`."""
         return self._find_window(step)[2].stop
 
+    def coming(self, step: int, last: int) -> list[Piece]:
+        """What will be needed after the window of `step`, in a run that ends with the step `last`."""
+        return self.pieces(following) if (following := self.next_window(step)) <= last else []
+
+    def _arranged(self, epoch: int, span: range, rng: np.random.Generator) -> Ints:
+        """Which of a window's cuts, longest first, each step of its `span` takes."""
+        return self.batching.order(len(span), rng)
+
     def window(self, step: int) -> Window:
         """The window that holds `step`."""
         if self._window is None or not 0 <= step - self._window.first_step < len(self._window.steps):
@@ -190,14 +204,11 @@ class Plan:
             lengths = [self.lengths(piece.source, piece.shard)[each] for piece, each in zip(pieces, rows, strict=True)]
             seconds, rng = np.concatenate(lengths), self._rng(3, epoch, number)
             steps = self.batching.cut(seconds, rng)
-            steps = [steps[place] for place in self.batching.order(len(steps), rng)]
+            steps = [steps[place] for place in self._arranged(epoch, span, rng)]
             owners = np.repeat(np.arange(len(pieces)), [len(each) for each in rows])
             self._window = Window(span.start, pieces, owners, np.concatenate(rows), seconds, steps)
         return self._window
 
     def samples(self, step: int) -> list[tuple[Piece, int, float]]:
         """The piece, row and seconds of each sample of `step`."""
-        window = self.window(step)
-        chosen = window.steps[step - window.first_step]
-        pieces = [window.pieces[number] for number in window.piece[chosen].tolist()]
-        return list(zip(pieces, window.row[chosen].tolist(), window.seconds[chosen].tolist(), strict=True))
+        return self.window(step).samples(step)

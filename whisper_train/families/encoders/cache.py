@@ -6,13 +6,17 @@
 __all__ = ['BATCH_SECONDS', 'Compute', 'FeatureCache', 'cache_features']
 
 # %% ../../../nbs/families/encoders/cache.ipynb #390dcc7e
+import fcntl
+import functools
 import os
+import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import webdataset as wds
@@ -87,6 +91,34 @@ def _write(table: SampleTable, shard: int, path: Path, compute: Compute) -> Iter
     with atomic_write(Path(index.beside(str(path)))) as file:  # last, since it marks the sidecar as whole
         file.write(index.build(index.Tar(str(path))))
 
+# %% ../../../nbs/families/encoders/cache.ipynb #af7ba1e7
+@functools.cache
+def _hold(folder: Path) -> IO[bytes]:
+    held = open(folder / "in-use.lock", "ab")  # noqa: SIM115
+    fcntl.flock(held, fcntl.LOCK_SH)
+    return held
+
+# %% ../../../nbs/families/encoders/cache.ipynb #8b32a1eb
+def _is_in_use(folder: Path) -> bool:
+    with suppress(BlockingIOError), open(folder / "in-use.lock", "ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return False
+    return True
+
+# %% ../../../nbs/families/encoders/cache.ipynb #4b1b9210
+def _make_room(root: Path, size: float, wanted: Collection[Path], limit: float) -> float:
+    """Evict sidecars under `root` until `size` more bytes fit, if they can. Gives the room that there could be."""
+    ours = [path for path in root.glob("*/*.tar") if re.fullmatch(r"[0-9a-f]{32}", path.stem)]
+    held = {folder for folder in {path.parent for path in ours} if _is_in_use(folder)}
+    spare = sorted((path for path in ours if path.parent not in held and path not in wanted), key=os.path.getmtime)
+    room = min(0.9 * shutil.disk_usage(root).free, limit - sum(map(os.path.getsize, ours)))
+    if (most := room + sum(map(os.path.getsize, spare))) >= size:
+        while room < size:
+            room += os.path.getsize(oldest := spare.pop(0))
+            Path(index.beside(str(oldest))).unlink(missing_ok=True)
+            oldest.unlink()
+    return most
+
 # %% ../../../nbs/families/encoders/cache.ipynb #ebd80944
 def cache_features(datasets: Sequence[Shards], identity: str, bytes_per_second: int, compute: Compute) -> FeatureCache:
     """Compute what the cache lacks for `datasets`. It stays empty if that would not fit."""
@@ -100,14 +132,19 @@ def cache_features(datasets: Sequence[Shards], identity: str, bytes_per_second: 
                 path = folder / f"{digest([tar.sha256, len(rows.hashes), int(rows.hashes.sum())])[:32]}.tar"
                 cache.sidecars.setdefault(tar.location, []).append(path)
                 waiting += [] if _is_whole(path) else [(table, shard, path, float(rows.lengths.sum()))]
-    if not (seconds := sum(job[3] for job in waiting)):
-        return cache
+    seconds, wanted = sum(job[3] for job in waiting), {path for own in cache.sidecars.values() for path in own}
     folder.mkdir(parents=True, exist_ok=True)
-    used = sum(path.stat().st_size for path in folder.parent.glob("*/*.tar"))
-    size, room = seconds * bytes_per_second, min(0.9 * shutil.disk_usage(folder).free, settings.cache_gb * 1e9 - used)
+    with FileLock(folder.parent / "evict.lock"):
+        size = seconds * bytes_per_second
+        room = _make_room(folder.parent, size, wanted, settings.cache_gb * 1e9) if seconds else 0
+        _hold(folder)
+        for path in filter(Path.exists, wanted):
+            os.utime(path)
+    if not seconds:
+        return cache
     if size > room:
-        need = f"its features would take {console.size(size)}, and the cache has room for {console.size(room)}"
-        remedy = f"Raise cache_gb in settings.ini, or delete old ones from {folder.parent}."
+        need = f"its features would take {console.size(size)}, and the cache has room for {console.size(max(0, room))}"
+        remedy = "Raise cache_gb in settings.ini."
         console.say(f"The upstream runs in every step: {need}. {remedy}")
         return FeatureCache()
     done, amount = 0.0, console.speech(seconds)

@@ -202,7 +202,7 @@ def write_model(
     if isinstance(shape, S2AShape):
         ours = {
             "--aligned": shape.aligned,
-            "--pattern depth": not shape.lag,
+            "--pattern mean" if shape.regresses else "--pattern depth": not shape.lag,
             "--prompt-seconds": not shape.speaker_width,
         }
     else:

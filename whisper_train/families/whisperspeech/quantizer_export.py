@@ -51,11 +51,12 @@ def write_quantizer(bottleneck: Any, whisper: str, path: Path) -> None:
     if not (size := re.fullmatch(r"openai/whisper-([\w.-]+)", whisper)):
         problem = f"WhisperSpeech loads only OpenAI's own Whispers, and this run has {whisper}."
         raise UserError(problem, 'Train one on such a Whisper, as with --task "vq_stoks --size medium".')
-    if len(ours["positions.weight"]) != POSITIONS or bottleneck.code_width + 1 == width:
-        problem = (
-            f"WhisperSpeech's quantiser has windows of 30 s, and cannot hold codes that are {width - 1} wide here."
-        )
-        raise UserError(problem, "Train with the default --window-seconds and --code-width.")
+    if len(ours["positions.weight"]) != POSITIONS:
+        problem = "WhisperSpeech's quantiser has windows of 30 s, and this run has shorter ones."
+        raise UserError(problem, "Train one with the default --window-seconds.")
+    if bottleneck.code_width + 1 == width:
+        problem = f"WhisperSpeech's quantiser cannot hold codes that are {width - 1} wide, one less than its Whisper."
+        raise UserError(problem, "Train one with the default --code-width.")
     weights = {name: each for name, each in ours.items() if not name.startswith(("project_", "padding"))}
     weights = renamed(weights, {"block.": "_out_blocks.0.", "positions.": "positional_embedding."})
     weights |= _codebook_weights(ours, bottleneck.quantizer.codebook.float().cpu())

@@ -27,7 +27,6 @@ from ...contract.protocols import Side
 from ...contract.task import Info
 from ..common import Loss, speech_in
 from . import delay, files
-from .depth import DepthHead
 from whisper_train.families.whisperspeech.semantic_to_acoustic import (
     S2AShape,
     SemanticToAcoustic,
@@ -140,10 +139,10 @@ class S2A(SemanticToAcoustic):
         shape, width = self.shape, self.shape.stack.width
         given = (stoks != shape.semantic_codes).sum(dim=1).numpy() + 1
         written = (atoks[:, 0] != shape.codes).sum(dim=1).numpy() + shape.extra_positions
-        products = (
-            self.head.products(shape.codes) if isinstance(self.head, DepthHead) else width * (width + shape.codes)
-        )
+        delayed = isinstance(self.head, delay.CodeHead)
+        products = width * (width + shape.codes) if delayed else self.head.products(shape.codes)  # type: ignore[operator]
         heads = 2 * written.sum() * shape.written * products
+        heads += 2 * given.sum() * sum(each.numel() for each in self.neighbours.parameters()) if self.neighbours else 0
         return float(heads) + shape.stack.flops(given, written, shape.causal_encoder)
 
     def get_metrics(self) -> dict[str, tuple[int, int]]:
@@ -160,7 +159,7 @@ class S2A(SemanticToAcoustic):
                 remedy = "Name it with --quantizer." if column == "stoks" else "Train on data that prepare made."
                 raise UserError(f"the model does not say what made its {source}.", remedy)
             load = load_decoder if column == "audio" else EXTRACTORS[column].get(record["kind"])
-            if not load:
+            if not load or record["kind"] not in EXTRACTORS[source]:
                 raise UserError(f"{column} of the kind {record['kind']} cannot be made here.", "Upgrade whisper_train.")
             self._makers[column] = load(record)
         return self._makers[column]

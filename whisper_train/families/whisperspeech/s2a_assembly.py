@@ -18,7 +18,7 @@ from ...nn import mup
 from ...nn.transformer import Stack
 from ...support.errors import UserError
 
-Pattern = Literal["delay", "depth"]
+Pattern = Literal["delay", "depth", "mean"]
 
 # %% ../../../nbs/families/whisperspeech/s2a_assembly.ipynb #93b99e88
 @dataclass(frozen=True)
@@ -58,13 +58,20 @@ def new_s2a(stack: Stack, choices: Choices, tunables: Mapping[str, Any], info: I
     if is_mimi if choices.frozen_embeddings is None else choices.frozen_embeddings:
         acoustic = record_of(info, "atoks").get("state", {}).get("vectors")
         semantic = codebook(info) if acoustic is None else record_of(info, "stoks").get("state", {}).get("codebook")
+    aligned = is_mimi if choices.aligned is None else choices.aligned
+    if choices.pattern == "mean" and (
+        acoustic is None or not aligned or choices.prompt_seconds or tunables["causal_encoder"]
+    ):
+        problem = "--pattern mean needs Mimi's tokens and their defaults, no voice prompts and no --causal-encoder."
+        raise UserError(problem, "Use --pattern depth, or prepare with --codec mimi and leave the other flags out.")
     options: dict[str, Any] = {name: info[name] for name in ("semantic_codes", "speaker_width") if name in info}
     options |= _codebooks(info, choices.quantizers)
     options |= {name: tunables[name] for name in ("query_mult", "output_mult", "causal_encoder")}
     shape = S2AShape(
         stack,
         padded_encoder=choices.padded_encoder,
-        aligned=is_mimi if choices.aligned is None else choices.aligned,
+        aligned=aligned,
+        regresses=choices.pattern == "mean",
         semantic_width=None if semantic is None else semantic.shape[1],
         codes=acoustic_codes(info),
         frame_rate=rate_of(info, "atoks"),

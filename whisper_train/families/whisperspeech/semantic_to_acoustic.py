@@ -19,6 +19,7 @@ from torch.nn import functional
 from . import delay
 from .code_vectors import ProjectedEmbeddings
 from .depth import DepthHead
+from .mean_vector import MeanHead, Neighbours, NoEmbeddings
 from ...nn import graphs, mup
 from ...nn.attention import Context, Rotation, Segments
 from ...nn.sampling import sample
@@ -57,6 +58,7 @@ class S2AShape:
     token_rate: float = 25
     known: int = 0  # 1 where the semantic tokens are the first codebook
     lag: int = 1  # of a codebook behind the one before; with 0, a depth transformer writes each frame
+    regresses: bool = False  # in place of that, a `MeanHead` does
 
     @property
     def written(self) -> int:
@@ -98,27 +100,30 @@ class SemanticToAcoustic(nn.Module):
         self.spk_to_hidden = (
             nn.Identity() if shape.speaker_width in (0, width) else nn.Linear(shape.speaker_width, width)
         )
+        self.neighbours = Neighbours(width) if shape.regresses else None
         self.encoder = stack.encoder(shape.query_mult, shape.causal_encoder)
         self.ln_post = nn.LayerNorm(width)
         embeddings: Callable[[int], nn.Module] = partial(delay.CodeEmbeddings, shape.written, codes=shape.codes)
         if vectors is not None:
             embeddings = partial(ProjectedEmbeddings, vectors[shape.known : shape.quantizers])
-        self.embds = embeddings(width)
+        self.embds = NoEmbeddings(shape.written, width, shape.codes) if shape.regresses else embeddings(width)
         self.decoder = Decoder(stack.decoder_layers, stack.heads, stack.ffn_mult, shape.query_mult)
-        self.head: delay.CodeHead | DepthHead = (
-            delay.CodeHead(shape.written, width)
-            if shape.lag
-            else DepthHead(shape.written, stack.heads, embeddings, shape.query_mult, shape.output_mult)
-        )
+        self.head: delay.CodeHead | DepthHead | MeanHead
+        if shape.regresses and vectors is not None:
+            self.head = MeanHead(width, vectors[shape.known : shape.quantizers])
+        elif shape.lag:
+            self.head = delay.CodeHead(shape.written, width)
+        else:
+            self.head = DepthHead(shape.written, stack.heads, embeddings, shape.query_mult, shape.output_mult)
 
     def use_mup(self) -> None:
         """Turn WhisperSpeech's initial weights and rates into μP's."""
         width = self.shape.stack.width
-        mup.widen([self.encoder, self.decoder, self.hidden_to_emb], width)
+        mup.widen([self.encoder, self.decoder, self.hidden_to_emb, *filter(None, [self.neighbours])], width)
         if isinstance(self.head, DepthHead):
             mup.widen([self.head.narrow], width)
             mup.widen([self.head.layers], self.head.width)
-        mup.start_at_zero(self.head.readout if isinstance(self.head, DepthHead) else self.head.splitter)
+        mup.start_at_zero(self.head.splitter if isinstance(self.head, delay.CodeHead) else self.head.readout)
         if self.shape.aligned and isinstance(self.spk_to_hidden, nn.Linear):  # as `_voice` does where there is no layer
             self.spk_to_hidden.weight.data *= (gain := self.shape.speaker_width**0.5)
             vars(self.spk_to_hidden)["lr_scale"] *= gain
@@ -135,6 +140,7 @@ class SemanticToAcoustic(nn.Module):
             stoks = functional.pad(stoks, (1, 0), value=pad)
         positions = positions_of(stoks, segments)
         x, rotation = self.emb_to_hidden(self.semantic_embedding(stoks)), Rotation.at(positions)
+        x = self.neighbours(x, stoks != pad) if self.neighbours else x
         for layer in self.encoder:
             x = layer(x, rotation, visible, segments=segments)
         x = self.ln_post(x)
@@ -173,7 +179,7 @@ class SemanticToAcoustic(nn.Module):
         """
         tables, positions = self.embds(), positions_of(sequence[:, 0], segments)
         states = self.decoder(self._inputs(sequence, tables, memory, positions, segments), memory, segments=segments)
-        if isinstance(self.head, DepthHead):
+        if not isinstance(self.head, delay.CodeHead):
             result: tuple[Tensor | None, Tensor] = self.head(states, targets)
             return result
         return self.head.losses(states, tables, self.logit_scale, targets)
@@ -183,6 +189,8 @@ class SemanticToAcoustic(nn.Module):
         if isinstance(head := self.head, DepthHead):
             own = head.embds()
             return lambda states: head.draw(states[:, 0], own, choose)
+        if isinstance(head, MeanHead):
+            return lambda states: head.draw(states[:, 0], choose)
         return lambda states: choose(head(states, tables, self.logit_scale)[:, :, 0, : self.shape.codes]).T
 
     @torch.no_grad()

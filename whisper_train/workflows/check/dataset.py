@@ -22,7 +22,7 @@ from ...data.datasets.problems import Problem
 from ...data.datasets.selecting import as_validation
 from ...data.datasets.sources import Sources, named_locations
 from ...data.datasets.structure import Split
-from ...data.shards import index
+from ...data.shards import catalogue, index
 from ...support import console, remote
 from ...support.errors import UserError
 from ...support.parallel import each_in_order
@@ -178,7 +178,8 @@ def store_indexes(sources: Sources, report: Report) -> int:
     faulty = {problem.where for problem in report.problems if problem.kind in ("missing_shard", "damaged_shard")}
     tars = (tar for _, split in _splits(sources) for tar in split.tars)
     own = {tar for tar in tars if not tar.borrowed and tar.location not in faulty}
-    paths = index.ensure([tar for tar in own if "://" in tar.location and not remote.is_pipe(tar.location)])
+    paths = index.ensure(far := [tar for tar in own if "://" in tar.location and not remote.is_pipe(tar.location)])
     for location, path in paths.items():
         remote.upload(path, index.beside(location))
+    catalogue.store(far)
     return len(paths)

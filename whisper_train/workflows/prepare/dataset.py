@@ -12,17 +12,20 @@ from contextlib import ExitStack
 from typing import Any
 
 from ...columns.base.column import known_columns
-from ...data.datasets import manifest
+from ...data.datasets import layouts, manifest
 from ...data.datasets.problems import Problem
 from ...data.datasets.sources import Sources
+from ...data.shards import catalogue
 from ...support import console
 from ...support.errors import UserError
 from ...support.guesses import collecting
 from ...support.parser import PROGRAM
 from ...support.settings import flag_of
 from ..check.dataset import Report, check
+from .executors import Executor, run_jobs
 from .jobs import Worker
-from .options import Options, columns_of
+from .on_ray import ray_executor
+from .options import LOCAL_RAY, Options, columns_of
 from .planning import plan
 from .store import Store, located
 from .worklist import Worklist, finish
@@ -33,7 +36,9 @@ FIRST_ARGUMENTS |= {"whisper": "--size tiny", "vq_stoks": "--size tiny", "pretra
 FIRST_ARGUMENTS |= {"probe": "--upstream fbank --label speaker"}
 
 # %% ../../../nbs/workflows/prepare/dataset.ipynb #cb0087a5
-def _plan_or_resume(source: str, store: Store, options: Options, command: str) -> tuple[Worker, bool]:
+def _plan_or_resume(
+    source: str, store: Store, options: Options, command: str, executor: Executor
+) -> tuple[Worker, bool]:
     """A worker for the dataset's worklist, and whether that was there already."""
     finished = manifest.read(store.root)
     if worklist := Worklist.load(store):
@@ -45,7 +50,7 @@ def _plan_or_resume(source: str, store: Store, options: Options, command: str) -
     if options.part and store.is_remote:  # no lock spans machines, so two parts could both plan
         problem = f"{store.root} has no plan for the parts to share: it is finished, or not begun."
         raise UserError(problem, f"First run, once: {command} --plan-only")
-    return plan(source, store, options, command), False
+    return plan(source, store, options, command, executor), False
 
 # %% ../../../nbs/workflows/prepare/dataset.ipynb #77c5881a
 def update(source: str, target: str, options: Options, command: str = "", wait: bool = False) -> list[Problem] | None:
@@ -61,9 +66,11 @@ def update(source: str, target: str, options: Options, command: str = "", wait: 
             "\n".join([*Report(problems=rejected).problem_lines(), "This was a dry run, and nothing is written."])
         )
         return None
-    with store.claimed(), ExitStack() as lock:
+    with store.claimed(), ExitStack() as lock, ExitStack() as cluster:
         lock.enter_context(store.lock(wait or bool(options.part)))
-        worker, resumed = _plan_or_resume(source, store, options, command)
+        seen = [path for path in (source, target) if os.path.exists(path)]
+        executor = cluster.enter_context(ray_executor(options.ray, seen)) if options.ray else Executor()
+        worker, resumed = _plan_or_resume(source, store, options, command, executor)
         worklist = worker.worklist
         if not worklist.jobs:
             console.say(f"{target} is already prepared.")
@@ -73,7 +80,7 @@ def update(source: str, target: str, options: Options, command: str = "", wait: 
             return None
         if options.part:
             lock.close()
-        worker.run(worklist.share(*options.share))
+        run_jobs(worker, worklist.share(*options.share), executor)
         if options.part:
             lock.enter_context(store.lock(wait=True))
             if Worklist.load(store) is None:
@@ -85,9 +92,9 @@ def update(source: str, target: str, options: Options, command: str = "", wait: 
         rejected = finish(store, worklist)
         if resumed and not options.part:  # the source may have changed since the worklist was made
             with console.muted():
-                worker = plan(source, store, options, command)
+                worker = plan(source, store, options, command, executor)
             if worker.worklist.jobs:
-                worker.run(worker.worklist.jobs)
+                run_jobs(worker, worker.worklist.jobs, executor)
                 rejected = finish(store, worker.worklist)
         return rejected
 
@@ -106,6 +113,9 @@ def _summarise(data: str, options: Options, rejected: list[Problem], doubts: int
     record, read_back = manifest.read(data) or {"splits": {}, "columns": {}}, not options.part and "://" not in data
     totals = {name: {part: split[part] for part in ("samples", "seconds")} for name, split in record["splits"].items()}
     report = check(Sources([data], allow_pipe=True), known_columns(options.columns)) if read_back else Report(totals)
+    if "://" in data or (read_back and not any(each.kind.endswith("_shard") for each in report.problems)):
+        splits = layouts.prepared(data, record, sources=Sources([data], allow_pipe=True))  # their indexes are made
+        catalogue.store([tar for split in splits.values() for tar in split.tars])
     report.problems[:0] = rejected
     console.say("\n".join(report.lines()[: None if report.problems or (read_back and not doubts) else -1]))
     if doubts:
@@ -128,6 +138,8 @@ def prepare(source: str | os.PathLike[str], data: str | os.PathLike[str], **opti
     """
     typed = {name.rstrip("_"): value for name, value in options.items() if value is not None}
     typed |= {name: ",".join(map(str, value)) for name, value in typed.items() if isinstance(value, list | tuple)}
+    if isinstance(typed.get("ray"), bool) and typed.pop("ray"):
+        typed["ray"] = LOCAL_RAY
     checked, words = Options.of(typed), [os.fspath(source), os.fspath(data)]
     source, data = (os.path.expanduser(location.removeprefix("file://")) for location in words)
     if data.startswith("http"):

@@ -6,9 +6,10 @@
 __all__ = ['TRIAL_SECONDS', 'TRIAL_RECORDINGS', 'MEMBER_BYTES', 'announce']
 
 # %% ../../../nbs/workflows/prepare/estimate.ipynb #dc947adb
+import heapq
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from ...corpora.clips import Clip, Notes, read_clips
@@ -42,10 +43,15 @@ def _costs(worker: Worker, clips: list[Clip], shard: dict[str, object] | None) -
     return (time.perf_counter() - began) / seconds, sum(len(data) + MEMBER_BYTES for data in members) / seconds
 
 # %% ../../../nbs/workflows/prepare/estimate.ipynb #01f006fd
-def announce(worker: Worker, recordings: list[Recording]) -> float:
+def announce(worker: Worker, recordings: Sequence[Recording]) -> float:
     """Say what the worklist will take, and refuse one that the disk cannot hold. Gives its input's bytes a second."""
     jobs, store = worker.worklist.jobs, worker.store
     parts: list[tuple[float, float, float]] = []  # seconds of audio, and what each takes of time and of disk
+    copies = sum(1 / speed for speed in worker.worklist.manifest.get("speeds", []))
+
+    def bytes_with_copies(recording: Recording) -> float:
+        return float(recording.size * (1 + copies * (recording.split == "train")))
+
     with one_thread_each():
         if (old := [job for job in jobs if job.shard]) and old[0].shard:
             labels = [label for maker in worker.makers(old[0].shard) for label in maker.labels]
@@ -53,12 +59,12 @@ def announce(worker: Worker, recordings: list[Recording]) -> float:
             own = sum(each for each in source.seconds.values() if each) * sum(job.size for job in old) / old[0].size
             if clips := _trial(clip for rows in source.batches(1) for clip in source.read(rows)):
                 parts.append((own, *_costs(worker, clips, old[0].shard)))
-        some, notes = sorted(recordings, key=lambda each: hash_key(each.key))[:TRIAL_RECORDINGS], Notes()
+        some, notes = heapq.nsmallest(TRIAL_RECORDINGS, recordings, lambda each: hash_key(each.key)), Notes()
         began = time.perf_counter()
         if clips := _trial(read_clips(in_reading_order(some), worker.options.max_seconds, notes, TRIAL_SECONDS)):
             reading = min(0.02, (time.perf_counter() - began) / sum(clip.audio.seconds for clip in clips))
             measured = sum(each.size for each in some if each.key in notes.seconds)
-            own = sum(notes.seconds.values()) * sum(each.size for each in recordings) / max(1, measured)
+            own = sum(notes.seconds.values()) * sum(map(bytes_with_copies, recordings)) / max(1, measured)
             work, size = _costs(worker, clips, None)
             parts.append((own, work + reading, size))
     if not (audio := sum(part[0] for part in parts)):

@@ -6,6 +6,7 @@
 __all__ = ['Worker']
 
 # %% ../../../nbs/workflows/prepare/jobs.ipynb #6a623a89
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
@@ -15,19 +16,20 @@ from typing import Any
 
 from ...columns.base.column import Column, known_columns
 from ...corpora.clips import Clip, Notes, read_clips
-from ...corpora.recordings import Recording
+from ...corpora.speeds import with_copies
 from ...data.datasets import layouts, manifest
 from ...data.datasets.structure import Selection, Split
 from ...families.whisper.transcriber import Transcriber
 from ...nn.devices import best_device
-from ...support import console, remote
+from ...support import remote
 from ...support.errors import UserError
 from ...support.parallel import one_thread_each
+from .dividing import note_of_part, recordings_of
 from .options import Options
 from .sidecars import write_sidecars
 from .store import Store
 from .worklist import ShardJob, Worklist, ledger_line
-from .writer import by_shard, write_audio
+from .writer import SHARD_SECONDS, by_shard, write_audio
 
 # %% ../../../nbs/workflows/prepare/jobs.ipynb #494e71f3
 class Worker:
@@ -72,15 +74,17 @@ class Worker:
         if job.shard:
             rejected = self._add_sidecars(job.split, shard := deepcopy(job.shard), tell)
             return {"shards": [shard] * bool(shard["samples"]), "sources": [], "rejected": rejected, "pauses": 0}
-        recordings = [Recording(**each) for each in self.store.read_lines(job.file("recordings")) or []]
+        recordings = recordings_of(self.store, job)
         notes, shards, used, unusable = Notes(), [], set[str](), []
 
         def clips() -> Iterator[Clip]:
-            for clip in read_clips(recordings, self.options.max_seconds, notes):
+            for clip in read_clips(recordings, math.inf if job.is_part else self.options.max_seconds, notes):
                 used.update((clip.key, clip.key.rpartition("_")[0]))
                 yield clip
 
-        for number, own in enumerate(by_shard(clips(), self.options.shard_samples)):
+        speeds = self.worklist.manifest.get("speeds", []) if job.split == "train" else []
+        limits = (math.inf, math.inf) if job.is_part else (self.options.shard_samples, SHARD_SECONDS)  # it is one shard
+        for number, own in enumerate(by_shard(with_copies(clips(), speeds), *limits)):
             name = job.name + (f"-{number}" if number else "")
             note = replace(job, name=name).file("shards")
             if (shard := self.store.read_one(note)) is None:
@@ -97,25 +101,18 @@ class Worker:
         ]
         return {"shards": shards, "sources": sources, "rejected": [*faults.values(), *unusable], "pauses": notes.pauses}
 
+    @staticmethod
+    def _note(job: ShardJob) -> str:
+        return note_of_part(job) if job.is_part else job.file("done")
+
+    def do(self, job: ShardJob, tell: Callable[[float], None]) -> None:
+        """Do one job, and leave its note. `tell` is given the seconds of audio as they are done."""
+        passes = 1 if job.shard or len(self.worklist.manifest["columns"]) == 1 else 2  # to store it, and for sidecars
+        with one_thread_each():
+            self.store.write_lines(self._note(job), [self._do(job, lambda seconds: tell(seconds / passes))])
+
     def waiting(self, jobs: list[ShardJob]) -> list[ShardJob]:
         """Those of `jobs` that are not done."""
         folder = self.store.location(f"{manifest.UNFINISHED}/done")
         done = set(remote.list_files(folder) if self.store.is_remote or os.path.isdir(folder) else ())
-        return [job for job in jobs if job.file("done").rpartition("/")[2] not in done]
-
-    def run(self, jobs: list[ShardJob]) -> None:
-        """Do those of `jobs` that are not done."""
-        if len(waiting := self.waiting(jobs)) < len(jobs):
-            console.say(f"Going on: {len(jobs) - len(waiting):,} of {console.count(len(jobs), 'job')} are done.")
-        total, done, heard, before = sum(job.size for job in waiting) + 1, 0, 0.0, 0.0
-
-        def tell(seconds: float) -> None:
-            nonlocal heard  # new audio is heard twice: when it is stored, and when its sidecars are made
-            heard += seconds / (1 if job.shard or len(self.worklist.manifest["columns"]) == 1 else 2)
-            of_job = min(job.size, (heard - before) * self.worklist.bytes_per_second)
-            progress.update(100 * (done + of_job) / total, f"{console.speech(heard)} of audio")
-
-        with one_thread_each(), console.Progress("preparing", 100, unit="%") as progress:
-            for job in waiting:
-                self.store.write_lines(job.file("done"), [self._do(job, tell)])
-                done, before = done + job.size, heard
+        return [job for job in jobs if self._note(job).rpartition("/")[2] not in done]

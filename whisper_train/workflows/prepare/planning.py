@@ -9,8 +9,9 @@ __all__ = ['recordings_to_add', 'plan']
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import safetensors.torch
@@ -24,6 +25,7 @@ from ...corpora.entries import Reading
 from ...corpora.folder import CorpusFolder
 from ...corpora.guesses.summary import show_reading
 from ...corpora.recordings import Recording
+from ...corpora.speeds import read_speeds, refuse_timed_labels
 from ...corpora.splits import hold_out
 from ...data.datasets import locate, manifest
 from ...data.datasets.sources import Sources
@@ -35,10 +37,15 @@ from ...families.whisperspeech.tokens import records_like
 from ...support import console, remote
 from ...support.errors import UserError
 from ...support.guesses import note
+from whisper_train.support.on_disk import (
+    DiskList,
+    sorted_on_disk,
+)
 from ...support.settings import flag_of
 from .aligning import cut_by_text
 from .borrowing import borrow, borrow_new
 from .estimate import announce
+from .executors import Executor
 from .jobs import Worker
 from .options import Options
 from .sidecars import ShardClips
@@ -64,28 +71,41 @@ def _splitting(options: Options, stored: manifest.Manifest | None, root: str) ->
         raise UserError(problem, "Leave the flag out, or give a new folder.")
     return dict(own)
 
+# %% ../../../nbs/workflows/prepare/planning.ipynb #d536049e
+def _speeds(options: Options, stored: manifest.Manifest | None, root: str) -> dict[str, list[float]]:
+    """The manifest's entry for the speeds of the copies: as they were when the dataset was made, or else as typed."""
+    typed = None if options.speeds is None else read_speeds(options.speeds)
+    own = stored.get("speeds", []) if stored else typed or []
+    if typed is not None and typed != own:
+        made = f"with --speeds {','.join(map(str, own))}" if own else "without --speeds"
+        raise UserError(f"{root} was made {made}.", "Leave the flag out, or give a new folder.")
+    return {"speeds": own} if own else {}
+
 # %% ../../../nbs/workflows/prepare/planning.ipynb #85b675ef
-def _folder_of_recordings(source: str, root: str, options: Options) -> CorpusFolder | None:
+def _folder_of_recordings(source: str, root: str, options: Options, executor: Executor) -> CorpusFolder | None:
     """The source's files, unless it is shards."""
     pattern = not os.path.exists(source) and (remote.is_pipe(source) or any(sign in source for sign in "*{"))
     if options.format == "webdataset" or (options.format == "auto" and (pattern or locate.is_tar(source))):
         return None
-    folder = CorpusFolder(source, root, options.encoding)
+    folder = CorpusFolder(source, root, options.encoding, executor.each)
     shards = options.format == "auto" and not folder.only and not folder.audio and any(map(locate.is_tar, folder.names))
     return None if shards else folder
 
 # %% ../../../nbs/workflows/prepare/planning.ipynb #0159c69b
-def _recordings(folder: CorpusFolder, store: Store, options: Options, worklist: Worklist) -> list[Recording]:
+def _recordings(folder: CorpusFolder, store: Store, options: Options, worklist: Worklist) -> Sequence[Recording]:
     """The source's recordings that are not in the dataset yet, each in its split."""
     aligner = None if options.dry_run else options.flags["align"]
     corpus = read_corpus(folder, Reading(**options.reading, keeps_lines=bool(aligner)), options.max_seconds)
     splitting, splits = worklist.manifest["splitting"], worklist.manifest["splits"]
-    recordings, worklist.rejected = corpus.recordings, corpus.rejected
+    recordings: Sequence[Recording] = corpus.recordings
+    worklist.rejected = corpus.rejected
     if options.language:
-        recordings = [replace(each, metadata={"language": options.language} | each.metadata) for each in recordings]
+        recordings = DiskList(
+            replace(each, metadata={"language": options.language} | each.metadata) for each in recordings
+        )
     if aligner:
-        stored = {line["key"] for line in store.read_lines(SOURCES) or () if line["used"]}
-        recordings = cut_by_text(recordings, aligner, options.max_seconds, stored, worklist.rejected)
+        stored = {line["key"] for line in store.each_line(SOURCES) if line["used"]}
+        recordings = cut_by_text(list(recordings), aligner, options.max_seconds, stored, worklist.rejected)
     named = split_in_name(os.path.basename(worklist.source)) or "train"
     if not corpus.has_splits and named != "train" and splits:
         problem = f"{worklist.source} is named like a {named} set, and would be added to train."
@@ -101,24 +121,32 @@ def _recordings(folder: CorpusFolder, store: Store, options: Options, worklist: 
                 note(
                     "split", f"{splitting[name]:.0%} of train is held out for {split}, by {splitting['split_by']} hash"
                 )
+    if "speeds" in worklist.manifest:
+        for each in recordings:
+            refuse_timed_labels(each)
+        if "validation" not in {*splits, *(each.split for each in recordings)}:
+            problem = "--speeds needs a validation split: training would hold out clips whose copies it learns from."
+            raise UserError(problem, "Cut one with --val-fraction 0.05, or leave out --speeds.")
     show_reading(folder, corpus.layout, corpus.manifests, recordings)
     return new_recordings(store, recordings, worklist.rejected) if splits else recordings
 
 # %% ../../../nbs/workflows/prepare/planning.ipynb #6fe01ed3
-def recordings_to_add(source: str, store: Store, options: Options) -> list[Recording]:
+def recordings_to_add(source: str, store: Store, options: Options) -> Sequence[Recording]:
     """Those of `source` that a finished dataset lacks. Raises `UserError` for one that has changed."""
     worklist = Worklist(options.hash, "", located(source), manifest.read(store.root) or {})
-    folder = _folder_of_recordings(source, store.root, options)
+    folder = _folder_of_recordings(source, store.root, options, Executor())
     return _recordings(folder, store, options, worklist) if folder else []
 
 # %% ../../../nbs/workflows/prepare/planning.ipynb #fe56633c
 def _training_clips(
-    worker: Worker, recordings: list[Recording], seconds: float, labels: Sequence[str]
+    worker: Worker, recordings: Sequence[Recording], seconds: float, labels: Sequence[str]
 ) -> Iterator[Clip]:
     """A fixed sample of the training split, spread over its shards or its recordings, with at least those `labels`."""
     record, jobs, notes = worker.worklist.manifest, worker.worklist.jobs, Notes()
     shards = [job.shard for job in jobs if job.shard and job.split == "train"]
-    train = sorted((each for each in recordings if each.split == "train"), key=lambda each: index.hash_key(each.key))
+    train = sorted_on_disk(
+        (each for each in recordings if each.split == "train"), lambda each: index.hash_key(each.key)
+    )
     if not shards and not train:
         remedy = "Take them from another dataset with --like DATA, or add --split train."
         raise UserError("the corpus has no training split to fit the codecs on.", remedy)
@@ -148,7 +176,7 @@ def _training_clips(
         yield spare
 
 # %% ../../../nbs/workflows/prepare/planning.ipynb #63efbfb9
-def _new_columns(worker: Worker, recordings: list[Recording]) -> dict[str, Column]:
+def _new_columns(worker: Worker, recordings: Sequence[Recording]) -> dict[str, Column]:
     """A maker for each wanted column that the dataset lacks."""
     options, record, known = worker.options, worker.worklist.manifest, known_columns(worker.options.columns)
     shards = [(job.split, job.shard) for job in worker.worklist.jobs if job.shard]
@@ -200,7 +228,7 @@ def _store_record(store: Store, maker: Column) -> Record:
     return record
 
 # %% ../../../nbs/workflows/prepare/planning.ipynb #38ba966f
-def plan(source: str, store: Store, options: Options, command: str) -> Worker:
+def plan(source: str, store: Store, options: Options, command: str, executor: Executor | None = None) -> Worker:
     """Store the worklist for what `source` adds to the dataset, and give a worker for it.
 
     It may have no jobs. A dry run stores nothing.
@@ -209,17 +237,22 @@ def plan(source: str, store: Store, options: Options, command: str) -> Worker:
     header = {"format": "whisper_train.dataset", "version": manifest.VERSION, "columns": {"audio": {"kind": "source"}}}
     record: manifest.Manifest = stored or header | {"speakers": [], "splits": {}}
     record["splitting"] = _splitting(options, stored, store.root)
+    record |= _speeds(options, stored, store.root)
     worklist, columns = Worklist(options.hash, command, located(source), record), record["columns"]
-    recordings = list[Recording]()
+    recordings: Sequence[Recording] = []
     if stored and worklist.source == located(store.root):
         pass  # only columns are added
     elif stored and worklist.source == columns["audio"].get("source"):
         borrow_new(source, store.root, options, worklist)
-    elif (folder := _folder_of_recordings(source, store.root, options)) and "borrowed" not in record:
+    elif (
+        folder := _folder_of_recordings(source, store.root, options, executor or Executor())
+    ) and "borrowed" not in record:
         recordings = _recordings(folder, store, options, worklist)
     elif stored:
         problem = f"{store.root} holds another dataset, and shards cannot be joined with one."
         raise UserError(problem, "Give a new folder, and --like to share the codecs. Training takes several datasets.")
+    elif "speeds" in record:
+        raise UserError(f"--speeds is given, and {source} is shards, which stay as they are.", "Leave it out.")
     else:
         borrow(source, options, worklist)
     if options.dry_run:
@@ -229,7 +262,11 @@ def plan(source: str, store: Store, options: Options, command: str) -> Worker:
             worklist.jobs += [
                 ShardJob(split, shard["name"].removesuffix(".tar"), shard["files"]["audio"]["size"], shard)
             ]
-    fresh = list(make_jobs(recordings, record["splits"], options.shard_samples))
+    fresh, in_order = list[tuple[ShardJob, int]](), DiskList[Recording]()
+    for job, own in make_jobs(recordings, record["splits"], options.shard_samples):
+        fresh.append((job, len(own)))
+        for each in own:
+            in_order.append(each)
     worklist.jobs += [job for job, _ in fresh]
     worker = Worker(store, worklist, options)
     worker.loaded |= (makers := _new_columns(worker, recordings))
@@ -241,7 +278,8 @@ def plan(source: str, store: Store, options: Options, command: str) -> Worker:
         columns |= {name: _store_record(store, maker) for name, maker in makers.items()}
         speakers = {each.metadata["speaker"] for each in recordings if each.metadata.get("speaker")}
         record["speakers"] = sorted({*record["speakers"], *speakers})
-        for job, own in fresh:
-            store.write_lines(job.file("recordings"), [asdict(each) for each in own])
+        remaining = iter(in_order)
+        for job, count in fresh:
+            store.write_lines(job.file("recordings"), map(vars, islice(remaining, count)))
         worklist.save(store)
     return worker

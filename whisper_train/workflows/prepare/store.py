@@ -24,13 +24,15 @@ from filelock import FileLock, Timeout
 from ...data.datasets import manifest
 from ...data.shards import index
 from ...support import guard, remote, site
-from ...support.errors import UserError
+from ...support.errors import Missing, UserError
 from ...support.files import PARTIAL, atomic_write, digest, remove_partials
 from ...support.reading import parse_json
 
 LOCK, BEGUN = ".lock", "begun.json"
 _SPLIT, _SHARD = f"({'|'.join(manifest.SPLITS)})", r"\d{6,}(-\d+)?"
-_NOTES = rf"{re.escape(BEGUN)}|(recordings|shards|done)/{_SPLIT}-{_SHARD}\.jsonl"  # in `unfinished/`, beside the plan
+_NOTES = (
+    rf"{re.escape(BEGUN)}|(recordings|cuts|shards|done)/{_SPLIT}-{_SHARD}\.jsonl"  # in `unfinished/`, beside the plan
+)
 
 # %% ../../../nbs/workflows/prepare/store.ipynb #2b5be935
 def _is_our_tar(path: Path) -> bool:
@@ -65,6 +67,11 @@ class Store:
         data = remote.read_if_present(self.location(name))
         return None if data is None else [parse_json(line, self.location(name)) for line in data.splitlines()]
 
+    def each_line(self, name: str) -> Iterator[Any]:
+        """The values in a JSON Lines file of any size. There are none if it does not exist."""
+        with suppress(Missing), remote.open_stream(location := self.location(name)) as file:
+            yield from (parse_json(line, location) for line in file)
+
     def read_one(self, name: str) -> Any:
         """The value in a file of one line, or `None`."""
         return (self.read_lines(name) or [None])[0]
@@ -94,9 +101,10 @@ class Store:
         with self._local(manifest.model_path(column)) as path, keeper.write(path, kind) as file:
             file.write(data)
 
-    def write_lines(self, name: str, values: list[Any]) -> None:
+    def write_lines(self, name: str, values: Iterable[Any]) -> None:
         """Store JSON Lines."""
-        self.write(name, "".join(json.dumps(value) + "\n" for value in values).encode())
+        with self._local(name) as path, atomic_write(path) as file:
+            file.writelines(json.dumps(value).encode() + b"\n" for value in values)
 
     @contextmanager
     def shard(self, name: str, entry: dict[str, Any]) -> Iterator[wds.TarWriter]:
@@ -140,7 +148,7 @@ class Store:
             remove_partials(Path(self.root), "**/*")
         remote.remove(self.location(manifest.PLAN))
         guard.remove_ours(folder := self.location(manifest.UNFINISHED), _NOTES)
-        for name in () if self.is_remote else ("recordings", "shards", "done", ""):
+        for name in () if self.is_remote else ("recordings", "cuts", "shards", "done", ""):
             with suppress(OSError):
                 os.rmdir(Path(folder, name))
 

@@ -33,7 +33,9 @@ def stored_samples(clips: Sequence[Clip], transcriber: Transcriber | None = None
     return samples
 
 # %% ../../../nbs/workflows/prepare/writer.ipynb #936851af
-def by_shard(clips: Iterable[Clip], shard_samples: int) -> Iterator[Iterator[Clip]]:
+def by_shard(
+    clips: Iterable[Clip], shard_samples: float, shard_seconds: float = SHARD_SECONDS
+) -> Iterator[Iterator[Clip]]:
     """The clips of one shard after another. Whatever is not taken from one is passed over."""
     remaining = iter(clips)
 
@@ -41,7 +43,7 @@ def by_shard(clips: Iterable[Clip], shard_samples: int) -> Iterator[Iterator[Cli
         seconds = 0.0
         for count, clip in enumerate(chain([first], remaining), 1):
             yield clip
-            if count == shard_samples or (seconds := seconds + clip.audio.seconds) >= SHARD_SECONDS:
+            if count == shard_samples or (seconds := seconds + clip.audio.seconds) >= shard_seconds:
                 return
 
     for first in remaining:

@@ -34,6 +34,8 @@ VOICE_FLAGS = {
 }
 _NOT_FOR_A_VOICE = (
     "dry_run",
+    "ray",
+    "speeds",
     "extract",
     "for_",
     "like",
