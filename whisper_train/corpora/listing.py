@@ -6,35 +6,14 @@
 __all__ = ['Listed', 'Each', 'list_corpus']
 
 # %% ../../nbs/corpora/listing.ipynb #47337100
-import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from ..support import remote
-from ..support.errors import UserError
 
 Listed = tuple[str, remote.Stamp | None]  # a name from the corpus's folder, and what the listing says of that file
 Each = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # a `map`, which may work on other machines
-_HIDDEN = re.compile(r"\.|__MACOSX")
-
-# %% ../../nbs/corpora/listing.ipynb #067bc5e8
-def _on_disk(folder: str, prefix: str, deep: bool) -> Iterator[Listed]:
-    below = []
-    try:
-        with os.scandir(folder) as found:
-            for each in (each for each in found if not _HIDDEN.match(each.name)):
-                if os.path.isdir(each.path) if each.is_symlink() else each.is_dir():
-                    below.append(each.name)
-                else:
-                    yield prefix + each.name, None
-    except OSError as error:
-        raise UserError.about(
-            folder, f"cannot be listed: {error.strerror}", "Check the path and its permissions."
-        ) from None
-    for name in below if deep else ():
-        yield from _on_disk(os.path.join(folder, name), f"{prefix}{name}/", deep)
 
 # %% ../../nbs/corpora/listing.ipynb #d7704372
 def _at_url(part: tuple[str, str, int | None]) -> list[Listed]:
@@ -45,7 +24,7 @@ def _at_url(part: tuple[str, str, int | None]) -> list[Listed]:
 def list_corpus(root: str, deep: bool, each: Each) -> Iterator[Listed]:
     """The files in `root`, and if `deep` those below it, in no order. Hidden ones are left out."""
     if not remote.is_remote(root):
-        yield from _on_disk(root, "", deep)
+        yield from ((name, None) for name in remote.walk(root, None if deep else 1))
         return
     parts: list[tuple[str, str, int | None]] = [(root, "", None if deep else 1)]
     if deep and not root.startswith("http"):
@@ -55,6 +34,9 @@ def list_corpus(root: str, deep: bool, each: Each) -> Iterator[Listed]:
             names = [
                 one["name"].removeprefix(path.rstrip("/")).strip("/") for one in found if one["type"] == "directory"
             ]
-            parts = [(root, "", 1), *((root, f"{name}/", None) for name in names if name and not _HIDDEN.match(name))]
+            parts = [
+                (root, "", 1),
+                *((root, f"{name}/", None) for name in names if name and not remote.HIDDEN.match(name)),
+            ]
     for listed in each(_at_url, parts):
         yield from listed

@@ -51,13 +51,6 @@ class Peers:
         dist.all_reduce(least, dist.ReduceOp.MIN)
         return least > 0
 
-    def from_first(self, state: Any) -> Any:
-        """The first rank's `state`.
-
-        Tensors are sent one at a time, so no other node needs to see the checkpoint's file.
-        """
-        return apply_to_collection(self.outline_from_first(state), Tensor, self.tensor_from_first)
-
     def outline_from_first(self, state: Any) -> Any:
         """The first rank's `state`. On the others its tensors are on the meta device, for `tensor_from_first`."""
         if self.share.world == 1:

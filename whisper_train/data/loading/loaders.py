@@ -76,17 +76,14 @@ def shards_to_download(dataset: object, loader: str = "auto") -> int:
 
 def training_feed(dataset: object, batching: Batching, seed: int, loader: str = "auto") -> Feed:
     """The feed of a training set. What training leaves out of the shards is said here."""
-    if batching.lanes > 1 and not (
-        isinstance(dataset, Shards) and _loader_class(dataset.splits, loader) is IndexedFeed
-    ):
-        problem = "--lanes divides indexed shards, and this data is " + (
-            "streamed." if isinstance(dataset, Shards) else "not in shards."
-        )
-        raise UserError(
-            problem, "Leave it out" + (", or add --loader indexed." if isinstance(dataset, Shards) else ".")
-        )
     if not isinstance(dataset, Shards):
+        if batching.lanes > 1:
+            raise UserError("--lanes divides indexed shards, and this data is not in shards.", "Leave it out.")
         return _custom_feed(dataset, batching, seed)
+    kind = _loader_class(dataset.splits, loader)
+    if batching.lanes > 1 and kind is not IndexedFeed:
+        problem = "--lanes divides indexed shards, and this data is streamed."
+        raise UserError(problem, "Leave it out, or add --loader indexed.")
     for split in dataset.splits:
         if split.set_aside:
             shards = console.count(split.set_aside, "shard")
@@ -95,7 +92,7 @@ def training_feed(dataset: object, batching: Batching, seed: int, loader: str = 
             part = f"{split.selection.low:.0%}"
             console.say(f"{split.root} has no validation set, so {part} of it is held out, by key hash.")
     batching = replace(batching, by_length=dataset.by_length, mix_below_seconds=dataset.mix_below_seconds)
-    return _loader_class(dataset.splits, loader)(dataset, dataset.splits, batching, seed)
+    return kind(dataset, dataset.splits, batching, seed)
 
 # %% ../../../nbs/data/loading/loaders.ipynb #79c6e2a8
 def validation_feeds(

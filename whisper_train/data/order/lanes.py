@@ -8,7 +8,6 @@ __all__ = ['Lengths', 'lanes_of', 'Part', 'cut_into_lanes', 'LanePlan', 'default
 # %% ../../../nbs/data/order/lanes.ipynb #2e3d87eb
 import copy
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -18,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .batching import GOLDEN_STRIDE, Batching, Ints, Share
-from .plan import WINDOW_SAMPLES, WINDOW_STEPS, Piece, Plan, Window, quotas
+from .plan import WINDOW_SAMPLES, WINDOW_STEPS, Order, Piece, Plan, Window, quotas
 from ...support.errors import UserError
 
 Lengths = Callable[[int, int], NDArray[np.float32]]
@@ -117,7 +116,7 @@ class _Lane(Plan):
         return ((start + GOLDEN_STRIDE * steps) % 1).argsort().argsort()
 
 # %% ../../../nbs/data/order/lanes.ipynb #c1d58d6a
-class LanePlan:
+class LanePlan(Order):
     """The order of the samples in `batching.lanes` lanes. The arguments are those of `Plan`."""
 
     def __init__(
@@ -130,6 +129,7 @@ class LanePlan:
         window_samples: int = WINDOW_SAMPLES,
         window_steps: int = WINDOW_STEPS,
     ) -> None:
+        super().__init__()
         self.counts, self.lengths, self.batching, self.seed = counts, lengths, batching, seed
         sizes, lanes = [int(each.sum()) for each in counts], batching.lanes
         self.quotas, own = quotas(shares or sizes, sum(sizes)), batching.of_lanes()
@@ -142,8 +142,7 @@ class LanePlan:
             raise UserError(problem, "Ask for fewer, or leave the flag out.")
         window = -(-window_samples // lanes), window_steps
         self._all = [_Lane(self, number, parts[number], own[number], window) for number in range(lanes)]
-        self._lanes, self._epoch_ends = self._all, [0]
-        self._window: Window | None = None
+        self._lanes = self._all
 
     def _histograms(self, batching: Batching, source: int) -> NDArray[np.int32]:
         """Each shard's samples by class of length, which tell how many steps of a lane it fills."""
@@ -162,12 +161,6 @@ class LanePlan:
             longest = max(lane.steps_in(done + 1) - lane.steps_in(done) for lane in self._all)
             self._epoch_ends.append(self._epoch_ends[-1] + longest)
         return self._epoch_ends[epochs]
-
-    def epoch_of(self, step: int) -> int:
-        """The epoch, from 0, that holds `step`, from 1."""
-        while self._epoch_ends[-1] < step:
-            self.steps_in(len(self._epoch_ends))
-        return max(0, bisect_left(self._epoch_ends, step) - 1)
 
     def _at(self, step: int) -> Iterator[tuple[_Lane, int]]:
         """Each lane, with the last of its own steps that it has taken by `step`."""
@@ -209,10 +202,6 @@ class LanePlan:
         when, owners, rows, seconds = (np.concatenate(each) for each in zip(*columns, strict=True))
         order = np.lexsort((-seconds * bool(self.batching.by_length or self.batching.seconds), when))
         return Window(span.start, pieces, owners, rows, seconds, np.split(order, when[order].searchsorted(span[1:])))
-
-    def samples(self, step: int) -> list[tuple[Piece, int, float]]:
-        """The piece, row and seconds of each sample of `step`."""
-        return self.window(step).samples(step)
 
 # %% ../../../nbs/data/order/lanes.ipynb #d8925cf2
 def default_lanes(nodes: int, batching: Batching, shards: int) -> int:
